@@ -1,0 +1,43 @@
+"""Push records through preprocess, lookup, infer and write, with nothing to tune."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pipeline.api import map, run
+    from pipeline.core.errors import CannotFinish, PipelineError, RecordError, UsageError
+    from pipeline.core.job import Job
+    from pipeline.core.summary import Summary
+    from pipeline.mongo.join import join
+
+__all__ = [
+    "CannotFinish",
+    "Job",
+    "PipelineError",
+    "RecordError",
+    "Summary",
+    "UsageError",
+    "join",
+    "map",
+    "run",
+]
+
+# Imported on first use, because every command and every worker starts by importing this package.
+_HOMES = {
+    "CannotFinish": "core.errors",
+    "Job": "core.job",
+    "PipelineError": "core.errors",
+    "RecordError": "core.errors",
+    "Summary": "core.summary",
+    "UsageError": "core.errors",
+    "join": "mongo.join",
+    "map": "api",
+    "run": "api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'pipeline' has no attribute {name!r}")
+    globals()[name] = value = getattr(import_module(f"pipeline.{_HOMES[name]}"), name)
+    return value

@@ -1,0 +1,63 @@
+"""`pipeline.run` and `pipeline.map`."""
+
+import itertools
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from pipeline.core import log
+from pipeline.core.config import Flags, load_settings
+from pipeline.core.errors import UsageError, suggestion
+from pipeline.core.job import Job
+from pipeline.core.settings import Settings
+from pipeline.core.spec import JobSpec, spec_from_object, spec_from_settings
+from pipeline.core.summary import Summary
+from pipeline.engine.mapping import map_records
+from pipeline.engine.oneoff import run_once
+from pipeline.engine.progress import Progress
+from pipeline.inputs.sources import find_sources
+from pipeline.state.ledger import Request
+
+Runnable = Job | type[Job] | str | os.PathLike[str]
+
+
+def run(job: Runnable, inputs: Any, *, force: bool = False, **flags: Any) -> Summary:
+    """Run a job on paths, or on an iterable of dicts, and store the results.
+
+    The keywords are the flags of `pipeline run`. Failed records are counted in the summary;
+    what would be exit status 2 or 3 raises `UsageError` or `CannotFinish`.
+    """
+    settings, spec = _resolve(job, flags)
+    if isinstance(inputs, dict):
+        raise UsageError("inputs must be paths or an iterable of dicts. Put one record in a list.")
+    rest = iter([inputs] if isinstance(inputs, str | os.PathLike) else inputs)
+    first = list(itertools.islice(rest, 1))
+    given = itertools.chain(first, rest)
+    are_paths = bool(first) and isinstance(first[0], str | os.PathLike)
+    request = Request(sources=find_sources(list(given)) if are_paths else [], force=force)
+    with Progress() as progress:
+        summary = run_once(settings, spec, request, None if are_paths else given, progress.show)
+    log.say(f"{summary}\n{summary.verdict}")
+    return summary
+
+
+def map(job: Runnable, records: Iterable[Any], **flags: Any) -> Iterator[Any]:
+    """Yield each record's result in order: `None` if dropped, a list if split into parts.
+
+    Nothing is stored. A record that fails raises `RecordError` when its turn comes.
+    """
+    return map_records(*_resolve(job, flags), records)
+
+
+def _resolve(job: Runnable, flags: dict[str, Any]) -> tuple[Settings, JobSpec]:
+    flags = {"option" if name == "options" else name: value for name, value in flags.items()}
+    flags.pop("json", None)  # The summary is the return value.
+    known = [name for name in Flags.__struct_fields__ if name != "job"]
+    for name in flags:
+        if name not in known:
+            raise UsageError(f"Unknown flag {name!r}. {suggestion(name, known)}")
+    if isinstance(job, str | os.PathLike):
+        settings = load_settings(Flags(job=os.fspath(job), **flags))
+        return settings, spec_from_settings(settings.job)
+    settings = load_settings(Flags(job="", **flags))
+    return settings, spec_from_object(job, settings.job)

@@ -1,0 +1,48 @@
+"""The `pipeline` command. Commands import what they need as they run, to keep start-up short."""
+
+import os
+import signal
+import sys
+
+import typer
+
+from pipeline.cli import developing, operating, results, running, submitting
+from pipeline.core import log
+from pipeline.core.errors import PipelineError
+
+app = typer.Typer(
+    help="Push records through preprocess, lookup, infer and write, with nothing to tune.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for name, command in {
+    "init": developing.init,
+    "try": developing.try_,
+    "run": running.run,
+    "plan": running.plan,
+    "export": results.export,
+    "failures": results.failures,
+    "retry": submitting.retry,
+    "mongo": results.mongo,
+    "daemon": operating.daemon,
+    "submit": submitting.submit,
+    "status": operating.status,
+    "cancel": submitting.cancel,
+    "install-service": operating.install_service,
+}.items():
+    app.command(name)(command)
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # A shell has its background jobs ignore SIGINT, but whoever sends it means it.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        app(prog_name="pipeline")
+    except PipelineError as error:
+        log.complain(str(error))
+        sys.exit(error.exit_status)
+    except BrokenPipeError:
+        os._exit(0)

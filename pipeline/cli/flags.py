@@ -1,0 +1,76 @@
+"""The flags that commands share."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+from typer import Option
+
+from pipeline.core import log
+
+Inputs = Annotated[
+    list[str],
+    typer.Argument(metavar="INPUT...", help="Files, directories, or - for standard input."),
+]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+Force = Annotated[bool, Option("--force", help="Recompute what is already stored.")]
+Command = Callable[..., None]
+
+_FLAGS: dict[str, tuple[Any, str, str]] = {
+    "config": (str, "FILE", "The config file."),
+    "job": (str, "JOB", "embed, classify, FILE.py[:NAME] or MODULE:NAME."),
+    "option": (list[str], "NAME=VALUE", "An option of the job. Repeatable."),
+    "key": (list[str], "FIELD", "The field that becomes _id. Repeat it for a compound key."),
+    "collection": (str, "NAME", "Where results go."),
+    "uri": (str, "URI", "The MongoDB server. Default: a private one."),
+    "database": (str, "NAME", "The database. Default: pipeline."),
+    "state_dir": (str, "DIR", "The state folder."),
+    "engine": (str, "local|ray", "What runs the workers."),
+    "set": (list[str], "SECTION.NAME=VALUE", "Any setting. Repeatable."),
+}
+
+
+def with_flags(
+    shown: str = " ".join(_FLAGS), without: tuple[str, ...] = ()
+) -> Callable[[Command], Command]:
+    """Give a command the shared flags, as its `flags` parameter.
+
+    Those that mean nothing to it are accepted but not listed, so that a script can pass one set
+    of flags to every command.
+    """
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def wrapper(**arguments: Any) -> None:
+            from pipeline.core.config import Flags
+
+            given = {name: arguments.pop(name) for name in _FLAGS if name not in without}
+            try:
+                command(flags=Flags(**given), **arguments)
+            except KeyboardInterrupt:
+                log.say("Interrupted.")
+                raise typer.Exit(130) from None
+
+        own = [
+            each for each in inspect.signature(command).parameters.values() if each.name != "flags"
+        ]
+        shared = [
+            _parameter(name, name not in shown.split()) for name in _FLAGS if name not in without
+        ]
+        wrapper.__signature__ = inspect.Signature([*own, *shared])  # type: ignore[attr-defined]
+        wrapper.__annotations__ = {each.name: each.annotation for each in (*own, *shared)}
+        del wrapper.__wrapped__
+        return wrapper
+
+    return decorate
+
+
+def _parameter(name: str, hidden: bool) -> inspect.Parameter:
+    kind, metavar, text = _FLAGS[name]
+    option = Option(f"--{name.replace('_', '-')}", metavar=metavar, help=text, hidden=hidden)
+    annotation: Any = Annotated[kind | None, option]
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
+    )

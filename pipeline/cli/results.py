@@ -1,0 +1,96 @@
+"""`export`, `failures` and `mongo`."""
+
+import json
+import sys
+import textwrap
+import time
+from typing import Annotated, Any
+
+import typer
+
+from pipeline.cli.flags import Json, with_flags
+from pipeline.cli.output import open_ledger, show, show_json
+from pipeline.core import log
+
+RunId = Annotated[int | None, typer.Argument(metavar="[ID]", min=1, help="A run or a submission.")]
+
+
+@with_flags("config job collection uri database state_dir set")
+def export(
+    flags: Any, as_json: Annotated[bool, typer.Option("--json", hidden=True)] = False
+) -> None:
+    """Print the job's results as Extended JSON lines."""
+    from pipeline.core.config import load_settings
+    from pipeline.core.spec import spec_from_settings
+    from pipeline.engine.local import describe_job
+    from pipeline.engine.session import mongo_settings
+    from pipeline.mongo.export import exported
+
+    settings = load_settings(flags)
+    collection, name = settings.job.collection, None
+    if settings.job.use or not collection:
+        info = describe_job(settings, spec_from_settings(settings.job))
+        collection, name = info.collection, None if info.custom_write else info.name
+    count = 0
+    with mongo_settings(settings) as server:
+        for count, line in enumerate(exported(server, collection, name), 1):  # noqa: B007
+            sys.stdout.write(line + "\n")
+    sys.stdout.flush()
+    if not count:
+        log.warn(f"{settings.mongo.database}.{collection} holds no results of this job.")
+
+
+@with_flags("config state_dir")
+def failures(flags: Any, id: RunId = None, as_json: Json = False) -> None:
+    """List the failed records of the latest run, or of ID."""
+    from pipeline.core.config import load_settings
+
+    with open_ledger(load_settings(flags)) as ledger:
+        entry = ledger.get(id) if id else ledger.latest()
+        if entry and entry.error:
+            log.say(
+                f"{entry.kind.capitalize()} {entry.id} did not finish. "
+                f"{entry.error.splitlines()[0]}"
+            )
+        count, tracebacks = 0, set()
+        for count, failure in enumerate(ledger.failures(entry.id) if entry else (), 1):  # noqa: B007
+            if as_json:
+                fields = {
+                    name: getattr(failure, name)
+                    for name in ("file", "line", "key", "stage", "error", "traceback")
+                }
+                show_json(fields | {"key": json.loads(failure.key)})
+                continue
+            key = "" if failure.key == "null" else f", key {failure.key}"
+            show(f"{failure.file} line {failure.line}{key}, in {failure.stage}: {failure.error}")
+            frames = tuple(
+                line for line in failure.traceback.splitlines() if line.startswith("  File")
+            )
+            if frames and frames not in tracebacks:  # Each path through the code is shown once.
+                tracebacks.add(frames)
+                show(textwrap.indent(failure.traceback.rstrip(), "    "))
+        if not count:
+            log.say(
+                f"{entry.kind.capitalize()} {entry.id} has no open failures."
+                if entry
+                else "Nothing has run yet."
+            )
+
+
+@with_flags("config state_dir")
+def mongo(flags: Any) -> None:
+    """Hold the private MongoDB open and print its URI, until Ctrl-C."""
+    import contextlib
+
+    from pipeline.core.config import load_settings
+    from pipeline.mongo.private import PrivateServer
+    from pipeline.state.folder import StateFolder
+
+    state = StateFolder(load_settings(flags).state_dir)
+    with contextlib.closing(PrivateServer(state.path)) as server:
+        server.wait_until_up()
+        show(server.uri)
+        log.say(f"Holding the private MongoDB in {server.folder} open. Ctrl-C ends that.")
+        while True:
+            time.sleep(1)
+            server.tend()

@@ -1,0 +1,71 @@
+"""`run` and `plan`."""
+
+import contextlib
+import sys
+from typing import Any, NoReturn
+
+from pipeline.cli.flags import Force, Inputs, Json, with_flags
+from pipeline.cli.output import conclude, show, show_json
+from pipeline.core import log
+
+
+@with_flags()
+def run(flags: Any, inputs: Inputs, force: Force = False, as_json: Json = False) -> None:
+    """Run the job on the inputs, skipping what is already stored."""
+    from pipeline.core.config import load_settings
+    from pipeline.inputs.sources import find_sources
+    from pipeline.state.ledger import Request
+
+    run_now(load_settings(flags), Request(sources=find_sources(inputs), force=force), as_json)
+
+
+def run_now(settings: Any, request: Any, as_json: bool) -> NoReturn:
+    from pipeline.core.spec import spec_from_settings
+    from pipeline.engine.oneoff import run_once
+    from pipeline.engine.progress import Progress
+
+    with contextlib.redirect_stdout(sys.stderr), Progress() as progress:
+        summary = run_once(settings, spec_from_settings(settings.job), request, watch=progress.show)
+    conclude(summary, as_json)
+
+
+@with_flags("config job option set")
+def plan(flags: Any, as_json: Json = False) -> None:
+    """Show the cores, memory and GPUs found, and the sizes that a run would start with."""
+    from pipeline.core.config import load_settings
+    from pipeline.engine.plan import explained_plan
+
+    settings = load_settings(flags)
+    found = explained_plan(settings, _describe(settings) if settings.job.use else None)
+    if as_json:
+        show_json(found)
+        return
+    rows = [
+        ("cores", found["cores"]["value"], found["cores"]["reason"]),
+        ("memory", log.size(found["memory_bytes"]["value"]), found["memory_bytes"]["reason"]),
+        ("GPUs", len(found["gpus"]), found["no_gpu_reason"]),
+    ]
+    for gpu in found["gpus"]:
+        rows.append(
+            (
+                "",
+                "",
+                f"{gpu['label']}: {log.size(gpu['free_bytes'])} of "
+                f"{log.size(gpu['total_bytes'])} free",
+            )
+        )
+    rows += [(stage, size["value"], size["reason"]) for stage, size in found["workers"].items()]
+    for device in found["devices"]:
+        rows.append(("infer", 1, f"a consumer on {device['name']}"))
+        rows += [
+            (f"  {name}", device[name]["value"], device[name]["reason"])
+            for name in ("batch_size", "streams")
+        ]
+    show("\n".join(f"{name:<13}{value:>9}  {reason}".rstrip() for name, value, reason in rows))
+
+
+def _describe(settings: Any) -> Any:
+    from pipeline.core.spec import spec_from_settings
+    from pipeline.engine.local import describe_job
+
+    return describe_job(settings, spec_from_settings(settings.job))

@@ -1,0 +1,1 @@
+"""The vocabulary: jobs, records, settings, messages and errors."""

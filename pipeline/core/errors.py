@@ -1,0 +1,98 @@
+"""Errors that users read. Each message names the cause and, where there is one, the remedy."""
+
+import difflib
+import traceback
+from collections.abc import Iterable
+from pathlib import Path
+
+_PACKAGE = str(Path(__file__).parent.parent) + "/"
+_ERROR_CHARACTERS = 2_000
+_TRACEBACK_CHARACTERS = 20_000
+_EXTRAS = {
+    "huggingface_hub": "torch",
+    "keras": "tensorflow",
+    "ray": "ray",
+    "tensorflow": "tensorflow",
+    "tokenizers": "torch",
+    "torch": "torch",
+    "transformers": "torch",
+}
+
+
+class PipelineError(Exception):
+    """The base of every error that ends a command."""
+
+    exit_status = 3
+
+
+class UsageError(PipelineError):
+    """Wrong flags, config, job or input file."""
+
+    exit_status = 2
+
+
+class InputError(UsageError):
+    """An input file cannot be read as a whole."""
+
+
+class CannotFinish(PipelineError):
+    """Something other than a record keeps the work from finishing."""
+
+
+class StoppedEarly(CannotFinish):
+    """The input cannot be worked through, though another might be."""
+
+
+class BadRecord(Exception):
+    """One record cannot go on. The message is complete without a traceback."""
+
+
+class RecordError(PipelineError):
+    """A record failed in `pipeline.map`. `index` counts from 0."""
+
+    exit_status = 1
+
+    def __init__(self, index: int, stage: str, error: str, traceback: str) -> None:
+        super().__init__(index, stage, error, traceback)
+        self.index, self.stage, self.error, self.traceback = index, stage, error, traceback
+
+    def __str__(self) -> str:
+        return f"record {self.index} failed in {self.stage}: {self.error}\n{self.traceback}".strip()
+
+
+def describe(error: BaseException) -> str:
+    """The error's type and text, of bounded length."""
+    if isinstance(error, BadRecord | PipelineError):
+        return _storable(str(error)[:_ERROR_CHARACTERS])
+    text = traceback.format_exception_only(error)[-1 if isinstance(error, SyntaxError) else 0]
+    text = text.strip()[:_ERROR_CHARACTERS]
+    if isinstance(error, ModuleNotFoundError) and error.name in _EXTRAS:
+        text += f". {install_hint(_EXTRAS[error.name])}"
+    return _storable(text)
+
+
+def install_hint(extra: str) -> str:
+    return f'Install the {extra} extra: pip install ".[{extra}]" in the project\'s folder.'
+
+
+def user_traceback(error: BaseException) -> str:
+    """The traceback from the first frame that is not ours, or "" if the message says it all."""
+    if isinstance(error, BadRecord):
+        return ""
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_code.co_filename.startswith((_PACKAGE, "<frozen")):
+        frames = frames.tb_next
+    lines = traceback.format_exception(type(error), error, frames or error.__traceback__)
+    return _storable("".join(lines)[-_TRACEBACK_CHARACTERS:])
+
+
+def _storable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest choice, or lists them if none is near."""
+    choices = list(choices)
+    if near := difflib.get_close_matches(word, choices, n=1):
+        return f"Did you mean {near[0]!r}?"
+    return f"Choose from: {', '.join(choices[:30])}." if choices else "There are none."

@@ -1,0 +1,65 @@
+"""What we tell the user while working. It all goes to standard error."""
+
+import contextlib
+import os
+import re
+import sys
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_URI_PASSWORD = re.compile(r"(mongodb(?:\+srv)?://[^:/@\s]*):\S*@")
+_URI_SECRET = re.compile(r"(?i)([?&;]\w*(?:password|properties)=)[^&;\s]*")
+
+
+def hide_passwords(text: str) -> str:
+    return _URI_SECRET.sub(r"\1***", _URI_PASSWORD.sub(r"\1:***@", text))
+
+
+def printable(text: str) -> str:
+    """Text that cannot steer a terminal or give a password away."""
+    return _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", hide_passwords(text))
+
+
+def say(text: str) -> None:
+    _write(text, priority=6)
+
+
+def warn(text: str) -> None:
+    _write(f"warning: {text}", priority=4)
+
+
+def complain(text: str) -> None:
+    _write(f"error: {text}", priority=3)
+
+
+def _write(text: str, priority: int) -> None:
+    prefix = f"<{priority}>" if _stderr_is_journal() else ""
+    lines = "".join(f"{prefix}{line}\n" for line in printable(text).splitlines())
+    with contextlib.suppress(OSError):  # A closed pipe or a full log disk must not end the work.
+        sys.stderr.write(lines)
+        sys.stderr.flush()
+
+
+def _stderr_is_journal() -> bool:
+    if "JOURNAL_STREAM" not in os.environ:
+        return False
+    stream = os.fstat(2)
+    return os.environ["JOURNAL_STREAM"] == f"{stream.st_dev}:{stream.st_ino}"
+
+
+def amount(count: int, noun: str) -> str:
+    plural = noun + ("es" if noun.endswith(("s", "ch")) else "s")
+    return f"{count:,} {noun if count == 1 else plural}"
+
+
+def size(count: float) -> str:
+    for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if count >= scale:
+            return f"{count / scale:.1f}".removesuffix(".0") + f" {unit}"
+    return f"{count:.0f} bytes"
+
+
+def duration(seconds: float) -> str:
+    for unit, scale in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * scale:
+            return f"{seconds / scale:.0f} {unit}"
+    return f"{seconds:.0f} s"

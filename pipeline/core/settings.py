@@ -1,0 +1,86 @@
+"""Every setting, with its type and default."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct, field
+
+Count = Annotated[int, Meta(ge=1)]
+Auto = Annotated[int, Meta(ge=1, le=1024)] | Literal["auto"]
+Seconds = Annotated[float, Meta(gt=0)]
+Character = Annotated[str, Meta(min_length=1, max_length=1)]
+Format = Literal[
+    "auto", "json", "jsonl", "json-values", "json-map", "csv", "tsv", "parquet", "text"
+]
+FieldType = Literal["str", "int", "float", "bool", "decimal", "datetime", "objectid", "json"]
+
+
+class Typed(str):
+    """A value from a flag or the environment, whose type is not known yet."""
+
+
+class JobSettings(Struct, frozen=True):
+    use: str | None = None
+    name: str | None = None
+    collection: str | None = None
+    key: str | list[str] | None = None
+    merge: bool | Literal["upsert"] | None = None
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+class MongoSettings(Struct, frozen=True):
+    uri: str | None = None
+    database: Annotated[str, Meta(pattern=r'^[^/\\. "$\x00]{1,63}$')] = "pipeline"
+    outage_seconds: Seconds = 300.0
+
+
+class InputSettings(Struct, frozen=True):
+    format: Format = "auto"
+    encoding: str = "utf-8"
+    delimiter: Character | None = None
+    quote: Annotated[str, Meta(max_length=1)] = '"'
+    columns: list[str] | None = None
+    header_line: Count | None = None
+    types: dict[str, FieldType] = field(default_factory=dict)
+
+
+class WorkerSettings(Struct, frozen=True):
+    preprocess: Auto = "auto"
+    lookup: Auto = "auto"
+    write: Auto = "auto"
+
+
+class DeviceSettings(Struct, frozen=True):
+    use: Literal["auto", "cuda", "cpu"] | Annotated[list[str | int], Meta(min_length=1)] = "auto"
+    streams: Annotated[int, Meta(ge=1, le=32)] | Literal["auto"] = "auto"
+    batch_size: Count | Literal["auto"] = "auto"
+    flush_seconds: Annotated[float, Meta(ge=0)] = 0.02
+    memory_fraction: Annotated[float, Meta(gt=0, le=1)] = 1.0
+
+
+class LimitSettings(Struct, frozen=True):
+    memory_bytes: Annotated[int, Meta(ge=2**26)] | Literal["auto"] = "auto"
+    record_bytes: Annotated[int, Meta(ge=1, le=2**29)] = 64 * 2**20
+    call_seconds: Seconds = 600.0
+    load_seconds: Seconds = 1800.0
+
+
+class DaemonSettings(Struct, frozen=True):
+    keep_days: Annotated[float, Meta(ge=0)] = 14.0
+    metrics_address: Annotated[str, Meta(pattern=r"^.*:\d{1,5}$")] | None = None
+
+
+class RaySettings(Struct, frozen=True):
+    address: str | None = None
+
+
+class Settings(Struct, frozen=True):
+    state_dir: str = ""
+    engine: Literal["local", "ray"] = "local"
+    job: JobSettings = field(default_factory=JobSettings)
+    mongo: MongoSettings = field(default_factory=MongoSettings)
+    input: InputSettings = field(default_factory=InputSettings)
+    workers: WorkerSettings = field(default_factory=WorkerSettings)
+    device: DeviceSettings = field(default_factory=DeviceSettings)
+    limits: LimitSettings = field(default_factory=LimitSettings)
+    daemon: DaemonSettings = field(default_factory=DaemonSettings)
+    ray: RaySettings = field(default_factory=RaySettings)

@@ -1,0 +1,93 @@
+"""Pickling for jobs and items, including what a script or a notebook defines."""
+
+import functools
+import io
+import pickle
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import cloudpickle
+
+_LOCKS = {type(threading.Lock()): "Lock", type(threading.RLock()): "RLock"}
+_CACHED_FUNCTION = type(functools.cache(len))
+
+unship = pickle.loads
+
+
+class _ItemPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Sends tensors as NumPy arrays, which is far cheaper than torch's own pickling."""
+
+    def reducer_override(self, value: Any) -> Any:
+        torch = sys.modules.get("torch")
+        if torch is not None and type(value) is torch.Tensor and value.layout is torch.strided:
+            tensor = value.detach().cpu().resolve_conj().resolve_neg().contiguous()
+            if tensor.dtype is torch.bfloat16:  # NumPy has no such type.
+                return _tensor, (tensor.view(torch.int16).numpy(), "bfloat16")
+            return _tensor, (tensor.numpy(), "")
+        return super().reducer_override(value)
+
+
+class _JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Also rebuilds the things that scripts keep at module level, such as a MongoClient."""
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if kind in _LOCKS:
+            return _lock, (_LOCKS[kind],)
+        if kind is functools.cached_property:
+            return _cached_property, (value.func, value.attrname)
+        if kind is _CACHED_FUNCTION and value.__module__ == "__main__":
+            return _cached_function, (value.__wrapped__, value.cache_parameters())
+        if pymongo := sys.modules.get("pymongo"):
+            if kind is pymongo.MongoClient:
+                return _client, (value._init_kwargs,)
+            if kind is pymongo.database.Database:
+                return kind, (value.client, value.name, *_options(value))
+            if kind is pymongo.collection.Collection:
+                return kind, (value.database, value.name, False, *_options(value))
+        return super().reducer_override(value)
+
+
+def dump_items(value: Any, in_band: Callable[[pickle.PickleBuffer], bool] | None = None) -> bytes:
+    stream = io.BytesIO()
+    _ItemPickler(stream, protocol=5, buffer_callback=in_band).dump(value)
+    return stream.getvalue()
+
+
+def ship(job: Any) -> bytes:
+    stream = io.BytesIO()
+    _JobPickler(stream, protocol=5).dump(job)
+    return stream.getvalue()
+
+
+def _tensor(array: Any, dtype: str) -> Any:
+    import torch
+
+    tensor = torch.from_numpy(array if array.flags.writeable else array.copy())
+    return tensor.view(getattr(torch, dtype)) if dtype else tensor
+
+
+def _lock(kind: str) -> Any:
+    return getattr(threading, kind)()
+
+
+def _cached_property(function: Any, name: str) -> Any:
+    rebuilt = functools.cached_property(function)
+    rebuilt.attrname = name
+    return rebuilt
+
+
+def _cached_function(function: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+def _client(arguments: dict[str, Any]) -> Any:
+    from pymongo import MongoClient
+
+    return MongoClient(**{**arguments, "connect": False})
+
+
+def _options(handle: Any) -> tuple[Any, ...]:
+    return handle.codec_options, handle.read_preference, handle.write_concern, handle.read_concern

@@ -1,0 +1,36 @@
+"""What a run did."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+COUNTS = ("records", "stored", "unchanged", "dropped", "duplicate", "failed")
+
+
+@dataclass
+class Summary:
+    """Counts are of records: `records = stored + unchanged + dropped + duplicate + failed`."""
+
+    records: int = 0
+    stored: int = 0
+    unchanged: int = 0
+    dropped: int = 0
+    duplicate: int = 0
+    failed: int = 0
+    seconds: float = 0.0
+    bottleneck: str | None = None
+    verdict: str = field(default="", repr=False)
+    stages: list[dict[str, Any]] = field(default_factory=list, repr=False)
+
+    @property
+    def finished(self) -> int:
+        return self.stored + self.unchanged + self.dropped + self.duplicate + self.failed
+
+    def as_json(self) -> dict[str, Any]:
+        counts = {name: getattr(self, name) for name in COUNTS}
+        return {**counts, "seconds": round(self.seconds, 3), "bottleneck": self.bottleneck}
+
+    def __str__(self) -> str:
+        shown = [name for name in COUNTS[1:] if getattr(self, name) or name == "stored"]
+        counts = ", ".join(f"{getattr(self, name):,} {name}" for name in shown)
+        noun = "record" if self.records == 1 else "records"
+        return f"{self.records:,} {noun} in {self.seconds:.1f} s: {counts}."

@@ -1,0 +1,1 @@
+"""Finding devices, and the thin layer that each framework needs on them."""

@@ -1,0 +1,81 @@
+"""What a consumer needs from a framework. This base serves a job that uses none."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+_LEAVES = {str, int, float, bool, bytes, type(None)}
+
+Fetch = Callable[[], list[Any]]
+
+
+class Runtime:
+    def __init__(self, on_gpu: bool, memory_fraction: float) -> None:
+        self.on_gpu, self.memory_fraction = on_gpu, memory_fraction
+
+    def unusable(self) -> str | None:
+        """Why the framework cannot use the GPU that this process sees."""
+        return None
+
+    def before_load(self) -> None:
+        pass
+
+    def after_load(self) -> None:
+        pass
+
+    def use_threads(self, count: int) -> None:
+        """Let the calling lane's library calls use this many threads."""
+        if "numpy" in sys.modules:
+            import threadpoolctl
+
+            threadpoolctl.threadpool_limits(count, "blas")
+
+    @contextlib.contextmanager
+    def lane(self) -> Iterator[None]:
+        """Entered by each lane's thread, for its lifetime."""
+        yield
+
+    def before_infer(self, in_turn: bool) -> None:
+        """`in_turn`: the device must finish the last call's work before it starts this one's."""
+
+    def collect(self, results: list[Any], snapshot: bool) -> Fetch:
+        """Start copying results to the host. The function returned waits for them.
+
+        `snapshot`: the next call may reuse the buffers that these results point into.
+        """
+        if snapshot and (numpy := sys.modules.get("numpy")):
+            results = replace_leaves(results, numpy.ndarray, lambda array: array.copy())
+        return lambda: results
+
+    def settle(self) -> None:
+        """Wait for the lane's work on the device, so that a fault shows with its own batch."""
+
+    def start_measuring(self) -> None:
+        pass
+
+    def peak_bytes(self) -> int:
+        """The most that was in use beyond the model since `start_measuring`, or 0 if unknown."""
+        return 0
+
+    def held_bytes(self) -> tuple[int, int]:
+        """Device memory that this process holds: for the model, and in all."""
+        return 0, 0
+
+    def release_cache(self) -> None:
+        pass
+
+
+def replace_leaves(value: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
+    """A copy of nested dicts, lists and tuples with each value of a kind replaced."""
+    own = type(value)
+    if own is dict:
+        return {
+            name: inner if type(inner) in _LEAVES else replace_leaves(inner, kind, replace)
+            for name, inner in value.items()
+        }
+    if own is list or own is tuple:
+        if _LEAVES.issuperset(map(type, value)):
+            return own(value)
+        return own([replace_leaves(inner, kind, replace) for inner in value])
+    return replace(value) if isinstance(value, kind) else value

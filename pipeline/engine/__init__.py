@@ -1,0 +1,1 @@
+"""The supervisor: it starts workers, hands out chunks, replays and sizes."""

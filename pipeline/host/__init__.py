@@ -1,0 +1,1 @@
+"""What Linux provides: processes, shared memory, locks and limits."""

@@ -1,0 +1,86 @@
+"""Processes that cannot outlive the one that started them."""
+
+import contextlib
+import ctypes
+import fcntl
+import os
+import resource
+import signal
+import struct
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+THREAD_VARIABLES = (
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "NUMEXPR_NUM_THREADS",
+    "RAYON_NUM_THREADS",
+    "TF_NUM_INTRAOP_THREADS",
+    "TF_NUM_INTEROP_THREADS",
+)
+DUMP_SIGNAL = signal.SIGRTMIN + 5  # Has a worker dump its stacks.
+REQUEST = struct.Struct("i")  # To the template: a child to reap, or 0 and descriptors to fork.
+_PAGE_BYTES = resource.getpagesize()
+_TICKS = os.sysconf("SC_CLK_TCK")
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+class Vitals(NamedTuple):
+    stopped: bool
+    cpu_seconds: float
+    memory_bytes: int  # Anonymous pages: files and shared memory are counted once, elsewhere.
+    wait_status: int | None  # Known while the process is a zombie.
+
+
+def python_command(module: str, *arguments: object) -> list[str]:
+    """Runs a module of this very copy of the package, whatever the working directory holds."""
+    root = str(Path(__file__).parent.parent.parent)
+    code = f"import sys; sys.path.append({root!r}); from {module} import main; main()"
+    return [sys.executable, "-P", "-u", "-c", code, *map(str, arguments)]
+
+
+def arm_lifeline(descriptor: int, owner: int, signal_number: int = signal.SIGKILL) -> None:
+    """Have the kernel signal `owner` (a group, if negative) when the pipe's other end closes.
+
+    Unlike a watching thread, this works when the process holds the interpreter lock forever.
+    """
+    fcntl.fcntl(descriptor, fcntl.F_SETOWN, owner)
+    fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal_number)
+    fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
+    with contextlib.suppress(BlockingIOError):
+        if not os.read(descriptor, 1):  # It closed before we were listening.
+            os.kill(owner, signal_number)
+
+
+def vitals(pid: int) -> Vitals | None:
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as stat, open(f"/proc/{pid}/statm", "rb") as statm:
+            fields, pages = stat.read().rpartition(b") ")[2].split(), statm.read().split()
+    except OSError:
+        return None
+    return Vitals(
+        stopped=fields[0] == b"T",
+        cpu_seconds=sum(map(int, fields[11:15])) / _TICKS,
+        memory_bytes=(int(pages[1]) - int(pages[2])) * _PAGE_BYTES,
+        wait_status=int(fields[49]) if fields[0] == b"Z" else None,
+    )
+
+
+def allow_many_open_files() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 2**16)), hard))
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from giving each large buffer back to the kernel, only to fault it in again."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+        mallopt(_M_TRIM_THRESHOLD, 128 * 2**20)
+
+
+def volunteer_for_memory_killer() -> None:
+    """A worker is replaced at little cost; the supervisor and MongoDB are not."""
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("500")

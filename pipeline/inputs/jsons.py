@@ -1,0 +1,171 @@
+"""JSON lines, arrays, and values that follow one another."""
+
+import json
+import re
+from collections.abc import Iterator
+from itertools import chain, islice
+from typing import Any, TextIO
+
+from pipeline.core.errors import BadRecord, InputError
+from pipeline.inputs.records import TOO_DEEP, Broken, Numbered, bounded_lines, parse, too_large
+
+_SPACE = re.compile(r"[\s\ufeff]*")
+_READ_CHARACTERS = 2**20
+_decoder = json.JSONDecoder(parse_int=str, parse_float=str)  # Only to find where values end.
+
+
+def read_json(
+    stream: TextIO, head: str, format: str, named_lines: bool, limit: int
+) -> Iterator[Numbered]:
+    """`head` is the start of the text. `named_lines` says that the file's name promises lines."""
+    if format == "json-map":
+        return _Values(stream, limit).members()
+    if format == "jsonl":
+        return _lines(stream, limit)
+    if format == "json-values":
+        return _Values(stream, limit).records()
+    lines = _holds_lines(head, named_lines)
+    records = _lines(stream, limit) if lines else _Values(stream, limit).records()
+    first = list(islice(records, 2))
+    if len(first) == 1 and head.lstrip().startswith("{"):
+        _refuse_container(first[0], named_lines)
+    return chain(first, records)
+
+
+def _lines(stream: TextIO, limit: int) -> Iterator[Numbered]:
+    for number, line in enumerate(bounded_lines(stream, limit), 1):
+        if isinstance(line, Broken) or not line.isspace():
+            yield number, line
+
+
+def _holds_lines(head: str, named_lines: bool) -> bool:
+    spans: list[tuple[int, int]] = []
+    position = _skip_space(head, 0)
+    try:
+        while position < len(head) and len(spans) < 100:
+            end = _decoder.raw_decode(head, position)[1]
+            spans.append((position, end))
+            position = _skip_space(head, end)
+            if "\n" in head[slice(*spans[-1])] or (
+                position < len(head) and "\n" not in head[end:position]
+            ):
+                return False
+    except (ValueError, RecursionError):
+        pass
+    if head.lstrip().startswith("["):
+        return bool(spans) and any(head[start] == "{" for start, _ in spans)
+    first_line = head.lstrip().partition("\n")[0].strip()
+    whole_lines = (line for line in head.split("\n") if line.startswith("{") and line.endswith("}"))
+    return bool(spans) or (named_lines and first_line != "{") or any(whole_lines)
+
+
+def _refuse_container(only: Numbered, named_lines: bool) -> None:
+    try:
+        record = parse(only[1])
+    except (BadRecord, RecursionError):
+        return
+    values = list(record.values()) if isinstance(record, dict) else []
+    as_one = "To read it as one record, use --set input.format=json-values"
+    if len(values) > named_lines and all(isinstance(value, dict) for value in values):
+        raise InputError(
+            f"it is one object that holds {len(values):,} objects by name. To read each as a "
+            f"record with its name as _id, use --set input.format=json-map. {as_one}"
+        )
+    for name, value in record.items() if values and not named_lines else ():
+        if isinstance(value, list) and value and all(isinstance(each, dict) for each in value):
+            raise InputError(
+                f"it is one object whose field {name!r} holds a list of {len(value):,} objects. "
+                f"If those are the records, save that list on its own. {as_one}"
+            )
+
+
+def _skip_space(text: str, position: int) -> int:
+    return _SPACE.match(text, position).end()  # type: ignore[union-attr]
+
+
+class _Values:
+    """Slides a window over the text, and lets the json module find where each value ends."""
+
+    def __init__(self, stream: TextIO, limit: int) -> None:
+        self._stream, self._limit = stream, limit
+        self._text, self._position, self._line = "", 0, 1
+
+    def records(self) -> Iterator[Numbered]:
+        while next_character := self._peek():
+            if next_character == "[":
+                for _ in self._until("]"):
+                    yield self._value()
+            else:
+                yield self._value()
+
+    def members(self) -> Iterator[Numbered]:
+        while self._peek():
+            if self._peek() != "{":
+                raise self._error('input.format "json-map" needs an object')
+            for _ in self._until("}"):
+                line, name = self._value()
+                if self._peek() != ":":
+                    raise self._error("not valid JSON: expecting ':'")
+                self._position += 1
+                text = str(self._value()[1])
+                if text.startswith("{"):  # A later _id, the record's own, wins.
+                    rest = text[1:] if text[1:].strip() == "}" else f",{text[1:]}"
+                    text = f'{{"_id":{name!s}{rest}'
+                yield line, text
+
+    def _until(self, closer: str) -> Iterator[None]:
+        """Pauses before each member of the array or object that starts here."""
+        self._position += 1
+        while self._peek() != closer:
+            yield
+            if self._peek() == ",":
+                self._position += 1
+            elif self._peek() != closer:
+                ended = f"the file ends before its closing {closer!r}, so it is cut short"
+                raise self._error(
+                    f"not valid JSON: expecting ',' or {closer!r}" if self._peek() else ended
+                )
+        self._position += 1
+
+    def _value(self) -> tuple[int, Any]:
+        self._peek()
+        while True:
+            try:
+                end = _decoder.raw_decode(self._text, self._position)[1]
+                if end + 8 < len(self._text) or not self._read_more():  # A number may go on.
+                    break
+            except RecursionError:
+                raise self._error(TOO_DEEP) from None
+            except json.JSONDecodeError as error:
+                unfinished = error.msg.startswith("Unterminated") or error.pos + 16 > len(
+                    self._text
+                )
+                if unfinished and len(self._text) - self._position > self._limit:
+                    raise self._error(too_large(self._limit)) from None
+                if not (unfinished and self._read_more()):
+                    self._advance(error.pos)
+                    cut = ". Is the file cut short?" if unfinished else ""
+                    raise self._error(f"not valid JSON: {error.msg}{cut}") from None
+        line, text = self._line, self._text[self._position : end]
+        self._advance(end)
+        return line, text if len(text) <= self._limit else Broken(too_large(self._limit))
+
+    def _peek(self) -> str:
+        while True:
+            self._advance(_skip_space(self._text, self._position))
+            if self._position < len(self._text) or not self._read_more():
+                return self._text[self._position : self._position + 1]
+
+    def _advance(self, position: int) -> None:
+        self._line += self._text.count("\n", self._position, position)
+        self._position = position
+
+    def _read_more(self) -> bool:
+        held = len(self._text) - self._position
+        more = self._stream.read(max(_READ_CHARACTERS, min(held, self._limit - held)))
+        if more:
+            self._text, self._position = self._text[self._position :] + more, 0
+        return bool(more)
+
+    def _error(self, text: str) -> InputError:
+        return InputError(f"line {self._line}: {text}")

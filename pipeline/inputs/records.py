@@ -1,0 +1,122 @@
+"""A record between its file and its first hook: JSON text, a dict, or the reason it is neither."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any, TextIO
+
+import msgspec
+
+from pipeline.core.errors import BadRecord
+from pipeline.core.log import size
+
+DEEPEST = 100  # MongoDB's own limit.
+TOO_DEEP = f"The record is nested more than {DEEPEST} levels deep, which is the limit."
+UNDECODABLE = (
+    "The line has bytes that are not text in the encoding used. Set input.encoding to the "
+    "file's, as in --set input.encoding=cp1252"
+)
+
+_decode = msgspec.json.Decoder().decode
+_ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
+
+
+class Broken(msgspec.Struct, frozen=True):
+    error: str
+
+
+Raw = str | dict[str, Any] | Broken
+Numbered = tuple[int, Raw]  # With the line on which it starts.
+
+
+def too_large(limit: int) -> str:
+    return f"The record is larger than limits.record_bytes, {size(limit)}."
+
+
+def is_undecodable(text: str) -> bool:
+    return not text.isascii() and _ESCAPED_BYTE.search(text) is not None
+
+
+def bounded_lines(stream: TextIO, limit: int) -> Iterator[str | Broken]:
+    """Each line with its ending. One over the limit is passed over, not held."""
+    readline, safe = stream.readline, limit // 4
+    while line := readline(limit + 2):
+        if len(line) > safe and len(line.rstrip("\r\n").encode(errors="replace")) > limit:
+            while line and not line.endswith(("\n", "\r")):
+                line = readline(2**20)
+            yield Broken(too_large(limit))
+        else:
+            yield line
+
+
+def parse(raw: Raw) -> dict[str, Any]:
+    """The record itself, from a raw one that has passed `checked`."""
+    if type(raw) is not str:
+        return raw  # type: ignore[return-value]
+    if '"$' not in raw:
+        try:
+            return _decode(raw)  # type: ignore[no-any-return]
+        except (ValueError, msgspec.DecodeError):
+            pass
+    return _parse_slowly(raw)  # type: ignore[no-any-return]
+
+
+def checked(raw: Raw) -> tuple[dict[str, Any], bool]:
+    """The record, and whether it holds only JSON's own types."""
+    if isinstance(raw, Broken):
+        raise BadRecord(raw.error)
+    try:
+        record: Any = parse(raw)
+    except RecursionError:
+        raise BadRecord(TOO_DEEP) from None
+    if not isinstance(record, dict):
+        raise BadRecord(
+            f"A record must be an object with named fields, not {type(record).__name__}: "
+            f"{repr(record)[:60]}"
+        )
+    shallow = isinstance(raw, str) and (
+        len(raw) <= 2 * DEEPEST or raw.count("{") + raw.count("[") <= DEEPEST
+    )
+    if not shallow and _is_too_deep(record):
+        raise BadRecord(TOO_DEEP)
+    return record, isinstance(raw, str) and '"$' not in raw
+
+
+def _parse_slowly(text: str) -> Any:
+    """For Extended JSON, NaN, and a message about what is wrong."""
+    if is_undecodable(text):
+        raise BadRecord(UNDECODABLE)
+    try:
+        return json.loads(text.lstrip("\ufeff"), object_hook=_extended if '"$' in text else None)
+    except json.JSONDecodeError as error:
+        raise BadRecord(f"Not valid JSON: {error.msg} (column {error.pos + 1}).") from None
+    except ValueError as error:
+        raise BadRecord(f"Not valid JSON: {error}") from None
+
+
+def _extended(document: dict[str, Any]) -> Any:
+    # {"$ref": ...} is also JSON Schema's, and {"$regex": ...} a query's: both stay as they are.
+    names = [name for name in document if name.startswith("$")]
+    if not names or len(names) < len(document) or "$ref" in names or names == ["$regex"]:
+        return document
+    from bson import json_util
+    from bson.codec_options import DatetimeConversion
+
+    options = json_util.DEFAULT_JSON_OPTIONS.with_options(
+        uuid_representation=4, datetime_conversion=DatetimeConversion.DATETIME_AUTO
+    )
+    try:
+        value = json_util.object_hook(document, options)
+    except Exception as error:
+        raise BadRecord(f"Not valid Extended JSON: {repr(document)[:100]}: {error}") from None
+    return int(value) if names == ["$numberLong"] else value
+
+
+def _is_too_deep(record: dict[str, Any]) -> bool:
+    level: list[Any] = [record]
+    for _ in range(DEEPEST):
+        members = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [inner for some in members for inner in some if isinstance(inner, dict | list)]
+        if not level:
+            return False
+    return True

@@ -1,0 +1,59 @@
+"""From the inputs that a user names to a list of files."""
+
+import os
+import shutil
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from pipeline.core.errors import InputError
+from pipeline.core.orders import Source
+
+STDIN = "-"
+_TEMPORARY_ENDINGS = ("~", ".tmp", ".temp", ".part", ".partial", ".crdownload", ".swp", ".crc")
+_TEMPORARY_STARTS = (".", "~$", "#", "_success", "_temporary")
+
+
+def find_sources(inputs: Sequence[str | os.PathLike[str]]) -> list[Source]:
+    sources = []
+    for name in [os.fspath(each) for each in inputs]:
+        if name == STDIN:
+            sources.append(Source(STDIN, "stdin", os.getcwd()))
+            continue
+        path = Path(os.path.abspath(name))
+        try:
+            path.stat()
+            files = list(_files_in(path)) if path.is_dir() else [path]
+        except OSError as error:
+            raise InputError(f"Cannot read {name}: {error.strerror}. Check the path.") from None
+        for file in files:
+            if not os.access(file, os.R_OK):
+                raise InputError(f"Cannot read {file}: Permission denied.")
+            folder = str(file.parent) if file.is_file() else os.getcwd()
+            shown = os.fsencode(file).decode(errors="backslashreplace")
+            sources.append(Source(str(file), shown, folder))
+    return sources
+
+
+def is_stream(source: Source) -> bool:
+    """Whether only this process can read it, and only once."""
+    own = source.path == STDIN or source.path.startswith(("/dev/fd/", "/dev/std", "/proc/self/"))
+    return own or not os.path.isfile(source.path)
+
+
+def copy(source: Source, target: Path) -> Source:
+    with target.open("wb") as copied:
+        if source.path == STDIN:
+            shutil.copyfileobj(sys.stdin.buffer, copied)
+        else:
+            with open(source.path, "rb") as original:
+                shutil.copyfileobj(original, copied, 2**20)
+    return Source(str(target), source.name, source.folder)
+
+
+def _files_in(folder: Path) -> Iterator[Path]:
+    for path in sorted(folder.iterdir()):
+        name = path.name.lower()
+        hidden = name.startswith(_TEMPORARY_STARTS) or name.endswith(_TEMPORARY_ENDINGS)
+        if path.is_file() and not hidden:
+            yield path

@@ -1,0 +1,124 @@
+"""A run's records on disk, in compressed blocks.
+
+Once they are staged, any worker can read any block again, and the source may change or vanish.
+"""
+
+import os
+import pickle
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pipeline.core.orders import Block, Extent
+from pipeline.inputs.records import Broken, Numbered, Raw
+from pipeline.policy.chunking import MOST_RECORDS
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+_BLOCK_BYTES = 2 * 2**20
+
+
+class Staged(NamedTuple):
+    files: list[str]
+    lines: list[int]
+    records: list[Any]  # JSON text, a pickled dict, or Broken.
+
+    def raw(self, index: int) -> Raw:
+        return unpacked(self.records[index])
+
+
+class Index(NamedTuple):
+    """Who a block's records are. One in `errors` has no key, and a digest of its content."""
+
+    keys: list[Any]
+    prints: list[bytes]
+    digests: list[bytes]
+    errors: dict[int, str]
+
+
+class Stager:
+    def __init__(self, file: Path) -> None:
+        self._file = str(file)
+        self._blocks: list[Block] = []
+        self._folder = ""
+        self._open = Staged([], [], [])
+        self._bytes = 0
+
+    def add(self, name: str, folder: str, records: Iterable[Numbered]) -> None:
+        if folder != self._folder:
+            self._close_block()
+            self._folder = folder
+        files, lines, packed = self._open
+        for line, raw in records:
+            record: Any = raw if type(raw) is str else pack(raw)
+            files.append(name)
+            lines.append(line)
+            packed.append(record)
+            self._bytes += 0 if type(record) is Broken else len(record)
+            if self._bytes >= _BLOCK_BYTES or len(packed) >= MOST_RECORDS:
+                self._close_block()
+                files, lines, packed = self._open
+
+    def finish(self) -> list[Block]:
+        self._close_block()
+        return self._blocks
+
+    def _close_block(self) -> None:
+        if count := len(self._open.records):
+            last = self._blocks[-1] if self._blocks else None
+            data = zstd.compress(pickle.dumps(self._open, protocol=5), level=-3)
+            first_row = last.first_row + last.count if last else 0
+            self._blocks.append(Block(first_row, count, self._folder, append(self._file, data)))
+        self._open, self._bytes = Staged([], [], []), 0
+
+
+def unpacked(record: Any) -> Raw:
+    return pickle.loads(record) if type(record) is bytes else record  # type: ignore[no-any-return]
+
+
+def load_records(block: Block) -> Staged:
+    staged: Staged = pickle.loads(zstd.decompress(_read(block.records)))
+    return staged
+
+
+def save_index(block: Block, index: Index) -> Extent:
+    return append(f"{block.records.file}.{os.getpid()}", pickle.dumps(index, protocol=5))
+
+
+def load_index(block: Block) -> Index:
+    assert block.index is not None
+    index: Index = pickle.loads(_read(block.index))
+    return index
+
+
+def append(file: str, data: bytes) -> Extent:
+    with open(file, "ab", buffering=0) as stream:
+        # One write, so that threads cannot interleave. A short one means that the disk is full.
+        while stream.write(data) != len(data):
+            pass
+        return Extent(file, stream.tell() - len(data), len(data))
+
+
+def _read(extent: Extent) -> bytes:
+    with open(extent.file, "rb") as stream:
+        stream.seek(extent.offset)
+        return stream.read(extent.length)
+
+
+def pack(raw: Any) -> bytes | Broken:
+    from pipeline.core.shipping import dump_items
+
+    if isinstance(raw, Broken):
+        return raw
+    try:
+        return pickle.dumps(raw, protocol=5) if _is_flat(raw) else dump_items(raw)
+    except Exception as error:
+        return Broken(f"The record cannot be sent to the workers: {error}")
+
+
+def _is_flat(raw: Any) -> bool:
+    return type(raw) is dict and {str, int, float, bool}.issuperset(map(type, raw.values()))

@@ -1,0 +1,130 @@
+"""`join`: one query for a whole batch."""
+
+import pickle
+import threading
+from collections.abc import Hashable, Iterable, Mapping, MutableMapping
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from pipeline.core.errors import BadRecord
+from pipeline.core.identity import MISSING, bson_scalar, comparable, field, is_pattern
+
+if TYPE_CHECKING:
+    from pymongo.collection import Collection
+
+Item = TypeVar("Item", bound=MutableMapping[str, Any])
+
+_CONTAINERS = {dict, list}
+_local = threading.local()
+
+
+def join(
+    collection: "Collection[Any]",
+    items: Iterable[Item],
+    on: str,
+    into: str,
+    by: str = "_id",
+    fields: Iterable[str] | None = None,
+    many: bool = False,
+) -> list[Item]:
+    """Set `item[into]` to the document whose `by` equals the item's `on`, or to `None`.
+
+    With `many`, it is the list of all such documents. `fields` limits what is fetched.
+    """
+    items = list(items)
+    try:
+        values = [field(item, on) for item in items]
+    except TypeError:
+        raise BadRecord("join needs items that are dicts. Return one from preprocess.") from None
+    wanted = [None if value is MISSING else comparable(value) for value in values]
+    distinct = dict(zip(wanted, values, strict=True))
+    distinct.pop(None, None)
+    found = _find(collection, list(distinct.values()), by, fields) if distinct else {}
+
+    matched = 0
+    handed_out: set[int] = set()
+    for item, identity in zip(items, wanted, strict=True):
+        documents = None if identity is None else found.get(identity)
+        if not documents:
+            item[into] = [] if many else None
+            continue
+        matched += 1
+        if many:
+            item[into] = [_own(document, handed_out) for document in documents]
+        else:
+            item[into] = _own(documents[0], handed_out)
+    _tally(f"{on!r} with {collection.name}.{by}", len(items), matched, list(distinct.values()), on)
+    return items
+
+
+def take_tallies() -> dict[str, tuple[int, int, str]]:
+    """This thread's joins since the last call: items asked for, items matched, and a hint."""
+    tallies: dict[str, tuple[int, int, str]] = vars(_local).pop("tallies", {})
+    return tallies
+
+
+def _find(
+    collection: "Collection[Any]", values: list[Any], by: str, fields: Iterable[str] | None
+) -> dict[Hashable, list[Any]]:
+    plain, exact = [], []
+    for value in values:
+        if type(value) is int or type(value) is str:
+            plain.append(value)
+        elif isinstance(value, Mapping) or is_pattern(value):  # In $in, these act as queries.
+            exact.append({by: {"$eq": value}})
+        else:
+            plain.append(bson_scalar(value))
+    query = {"$or": [{by: {"$in": plain}}, *exact]} if exact else {by: {"$in": plain}}
+    names = None if fields is None else [fields] if isinstance(fields, str) else list(fields)
+    unasked = names is not None and not any(f"{by}.".startswith(f"{name}.") for name in names)
+    projection = None if names is None else [*names, by] if unasked else names
+    top = by.partition(".")[0]
+    hidden = unasked and top != "_id" and all(name.partition(".")[0] != top for name in names or ())
+
+    found: dict[Hashable, list[Any]] = {}
+    for document in collection.find(query, projection, batch_size=2**20).to_list():
+        if by == "_id":
+            found[comparable(document["_id"])] = [document]
+            continue
+        for identity in set(map(comparable, _values_at(document, by.split(".")))):
+            found.setdefault(identity, []).append(document)
+        if hidden:
+            document.pop(top, None)
+    return found
+
+
+def _values_at(value: Any, path: list[str]) -> list[Any]:
+    """What MongoDB compares with: it looks inside arrays, along the path and at its end."""
+    if not path:
+        return [value, *value] if isinstance(value, list) else [value]
+    if isinstance(value, list):
+        inside = [each for member in value for each in _values_at(member, path)]
+        if path[0].isdecimal() and int(path[0]) < len(value):
+            inside += _values_at(value[int(path[0])], path[1:])
+        return inside
+    if isinstance(value, Mapping) and path[0] in value:
+        return _values_at(value[path[0]], path[1:])
+    return []
+
+
+def _own(document: Any, handed_out: set[int]) -> Any:
+    """A copy for every item but the first, since hooks may change what they were given."""
+    if id(document) not in handed_out:
+        handed_out.add(id(document))
+        return document
+    if _CONTAINERS.isdisjoint(map(type, document.values())):
+        return document.copy()
+    return pickle.loads(pickle.dumps(document, protocol=5))
+
+
+def _tally(label: str, asked: int, matched: int, values: list[Any], on: str) -> None:
+    hint = f"No item has a value in {on!r}."
+    if values:
+        hint = f"One value was {repr(values[0])[:60]}. Check the collection, and the values' type."
+        if isinstance(values[0], str):
+            hint += (
+                " Text never equals a number or an ObjectId: to convert a column, use "
+                f"input.types, as in --set input.types.{on}=int"
+            )
+    tallies = vars(_local).setdefault("tallies", {})
+    before = tallies.get(label, (0, 0, ""))
+    tallies[label] = before[0] + asked, before[1] + matched, hint

@@ -1,0 +1,115 @@
+"""Reads what a job has already stored. The stored fingerprints are the only checkpoint."""
+
+import contextlib
+from collections.abc import Hashable
+from typing import Any
+
+from bson import MaxKey, MinKey
+from msgspec import Struct
+from pymongo.collection import Collection
+from pymongo.errors import CollectionInvalid
+from pymongo.read_concern import ReadConcern
+
+from pipeline.core.chunk import Stored
+from pipeline.core.errors import CannotFinish, UsageError
+from pipeline.core.identity import comparable
+from pipeline.core.orders import Survey
+from pipeline.core.spec import JobInfo
+from pipeline.mongo.client import Db, primary
+from pipeline.mongo.documents import (
+    BOOKKEEPING,
+    FINGERPRINT,
+    FORMAT,
+    MERGED_FIELDS,
+    PART_COUNT,
+    VERSION,
+    part_id,
+)
+
+_WHOLE = Stored(whole=True)
+
+
+class Found(Struct):
+    """What is stored for each of some keys, and whether it is that record's finished result."""
+
+    stored: list[Stored | None]
+    unchanged: list[bool]
+
+
+def marks_collection(db: Db, info: JobInfo) -> Collection[dict[str, Any]]:
+    """Where the job's bookkeeping is."""
+    return primary(db)[f"{info.collection}.pipeline" if info.custom_write else info.collection]
+
+
+def survey(db: Db, info: JobInfo) -> Survey:
+    marks = marks_collection(db, info)
+    listed = _listing(db, info.collection)
+    if listed and listed.get("type") != "collection" and not info.custom_write:
+        raise UsageError(f"{info.collection} is a {listed['type']}. Choose another --collection.")
+    generation = b""
+    if info.custom_write:
+        # Marks count only for this very collection, so that dropping it recomputes.
+        if not listed:
+            with contextlib.suppress(CollectionInvalid):
+                db.create_collection(info.collection)
+            listed = _listing(db, info.collection)
+        generation = getattr(listed and listed.get("info", {}).get("uuid"), "bytes", b"")
+    every_part = {"$gte": {"key": MinKey()}, "$lte": part_id(MaxKey(), MaxKey())}
+    empty = marks.find_one({}, {"_id": 1}) is None
+    parts = not empty and marks.find_one({"_id": every_part}, {"_id": 1}) is not None
+    return Survey(empty, parts and not info.custom_write, generation)
+
+
+def find(db: Db, info: JobInfo, known: Survey, keys: list[Any], prints: list[bytes]) -> Found:
+    if known.empty or not keys:
+        return Found([None] * len(keys), [False] * len(keys))
+    # A write that may yet be rolled back is not finished work.
+    collection = marks_collection(db, info).with_options(read_concern=ReadConcern("majority"))
+    wholes = dict(_marks(collection, info, {"_id": {"$in": keys}}))
+    parts: dict[Hashable, dict[int, Any]] = {}
+    if known.parts:
+        spans = [{"_id": {"$gte": part_id(key, 0), "$lt": part_id(key, "")}} for key in keys]
+        for identity, mark in _marks(collection, info, {"$or": spans}):
+            if PART_COUNT in mark:
+                _, (_, key), (_, number) = identity
+                parts.setdefault(key, {})[number] = mark
+
+    found = Found([], [])
+    for key, fingerprint in zip(keys, prints, strict=True):
+        identity = comparable(key)
+        whole, own_parts = wholes.get(identity), parts.get(identity)
+        if own_parts:
+            # Every part is checked, so a write that stopped halfway never looks finished.
+            state = Stored(whole is not None, tuple(own_parts))
+            unchanged = whole is None and all(
+                mark[FINGERPRINT] == fingerprint and number < mark[PART_COUNT] == len(own_parts)
+                for number, mark in own_parts.items()
+            )
+        elif whole is None:
+            state, unchanged = None, False
+        else:
+            fields = whole.get(MERGED_FIELDS)
+            state = Stored(True, (), tuple(fields)) if fields else _WHOLE
+            unchanged = whole[FINGERPRINT] == fingerprint
+        found.stored.append(state)
+        found.unchanged.append(unchanged)
+    return found
+
+
+def _marks(collection: Collection[Any], info: JobInfo, query: Any) -> list[tuple[Any, Any]]:
+    path = f"{BOOKKEEPING}.{info.name}"
+    marks = []
+    for document in collection.find(query, {path: 1}, batch_size=2**20).to_list():
+        ours = document.get(BOOKKEEPING)
+        if type(ours) is dict and type(mark := ours.get(info.name)) is dict:
+            if mark.get(VERSION) != FORMAT:
+                raise CannotFinish(
+                    f"{collection.name} holds results in format {mark.get(VERSION)}, and this "
+                    f"release knows only format {FORMAT}. Upgrade pipeline."
+                )
+            marks.append((comparable(document["_id"]), mark))
+    return marks
+
+
+def _listing(db: Db, name: str) -> Any:
+    return next(db.list_collections(filter={"name": name}), None)

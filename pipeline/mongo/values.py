@@ -1,0 +1,125 @@
+"""Turns what jobs return into what BSON can hold."""
+
+import datetime as dt
+import decimal
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import bson
+from bson import Binary, Decimal128, UuidRepresentation
+from bson.codec_options import CodecOptions, TypeRegistry
+
+from pipeline.core.errors import BadRecord
+from pipeline.core.identity import bson_scalar
+from pipeline.core.log import size
+
+DOCUMENT_BYTES = 16 * 2**20
+VECTOR_SUBTYPE = 9
+_FLOAT32_HEADER = b"\x27\x00"
+_PLAIN = {str, int, float, bool, bytes, type(None)}
+
+
+class Encoder:
+    def __init__(self, vectors: str) -> None:
+        self._binary_vectors = vectors == "binary"
+        self._options: CodecOptions[Any] = CodecOptions(
+            uuid_representation=UuidRepresentation.STANDARD,
+            type_registry=TypeRegistry(fallback_encoder=self._converted),
+        )
+
+    def encode(self, document: Mapping[str, Any]) -> bytes:
+        try:
+            data = bson.encode(document, False, self._options)
+        except RecursionError:
+            raise BadRecord("The result is nested too deeply; MongoDB allows 100 levels.") from None
+        except Exception as error:
+            raise BadRecord(next(self._faults(document, ""), f"Cannot store: {error}")) from None
+        if len(data) > DOCUMENT_BYTES:
+            fields = document.get("$set", document)
+            largest = max(fields, key=lambda name: len(self._alone(fields[name])))
+            raise BadRecord(
+                f"The result takes {size(len(data))}, over MongoDB's limit of 16 MiB for a "
+                f"document. Its largest field is {largest!r}: shrink it, or split the record."
+            )
+        return data
+
+    def storable(self, value: Any) -> Any:
+        """The value in types that pymongo accepts, for a custom `write`."""
+        if type(value) in _PLAIN:
+            return value
+        if isinstance(value, Mapping):
+            return {name: self.storable(inner) for name, inner in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.storable(inner) for inner in value]
+        return self._converted(value)
+
+    def _converted(self, value: Any) -> Any:
+        if isinstance(value, decimal.Decimal):
+            return Decimal128(value)
+        if isinstance(value, dt.date):
+            return bson_scalar(value)
+        if isinstance(value, dt.time):
+            return value.isoformat()
+        if isinstance(value, bytearray | memoryview):
+            return bytes(value)
+        if not hasattr(value, "__array__"):
+            return value
+        array = as_array(value)
+        if array.dtype.kind == "M":
+            return array.astype("datetime64[ms]").tolist()
+        narrow_float = array.dtype.kind == "f" and array.dtype.itemsize <= 4
+        if array.ndim == 1 and narrow_float and self._binary_vectors:
+            return Binary(
+                _FLOAT32_HEADER + array.astype("<f4", copy=False).tobytes(), VECTOR_SUBTYPE
+            )
+        return array.tolist()
+
+    def _alone(self, value: Any) -> bytes:
+        return bson.encode({"": value}, False, self._options)
+
+    def _faults(self, value: Any, path: str) -> Iterator[str]:
+        if isinstance(value, Mapping | list | tuple):
+            named = isinstance(value, Mapping)
+            for name, inner in value.items() if isinstance(value, Mapping) else enumerate(value):
+                if named and (not isinstance(name, str) or "\0" in name):
+                    yield f"Cannot store {path or 'the result'!r}: {name!r} is no name for a field."
+                inside = "" if name == "$set" and not path else f"{path}.{name}".lstrip(".")
+                yield from self._faults(inner, inside)
+            return
+        try:
+            self._alone(value)
+        except OverflowError:
+            yield f"Cannot store the field {path!r}: integers must fit in 64 bits. Use a string."
+        except UnicodeError:
+            yield f"Cannot store the field {path!r}: its text holds half of a surrogate pair."
+        except decimal.DecimalException:
+            yield f"Cannot store the field {path!r}: a decimal may have at most 34 digits."
+        except Exception:
+            yield (
+                f"Cannot store the field {path!r}: MongoDB has no type for "
+                f"{type(value).__name__}. Convert it to a list, a dict, a number or a string."
+            )
+
+
+def as_array(value: Any) -> Any:
+    """A NumPy array from one, or from either framework's tensor."""
+    import numpy
+
+    if type(value) is numpy.ndarray and value.dtype.kind != "V":
+        return value
+    if hasattr(value, "detach"):
+        value = value.detach().cpu()
+        value = value.float() if "bfloat16" in str(value.dtype) else value
+        return value.numpy()
+    array = numpy.asarray(value)
+    return array.astype("float32") if array.dtype.name == "bfloat16" else array
+
+
+def vectors_as_lists(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: vectors_as_lists(inner) for name, inner in value.items()}
+    if isinstance(value, list):
+        return [vectors_as_lists(inner) for inner in value]
+    if isinstance(value, Binary) and value.subtype == VECTOR_SUBTYPE:
+        return value.as_vector().data
+    return value

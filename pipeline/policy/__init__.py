@@ -1,0 +1,1 @@
+"""Decisions about batches, sizes and blame. No I/O and no clock."""

@@ -1,0 +1,60 @@
+"""How many records travel together, and how much may wait between two stages."""
+
+from collections.abc import Mapping
+
+from msgspec import Struct
+
+MOST_RECORDS = 4096
+_CHUNK_BYTES = 12 * 2**20
+_UNMEASURED_RECORDS = 64
+# Long enough to hide a hand-over, short enough to share work out evenly and to replay cheaply.
+_TARGET_SECONDS = {"preprocess": 0.1, "lookup": 0.5, "infer": 1.0, "write": 0.5}
+
+
+class Cost(Struct, frozen=True):
+    """Recent sums for one stage; older chunks count for less."""
+
+    records: float = 0.0
+    seconds: float = 0.0
+    nbytes: float = 0.0
+    largest: int = 0
+    quickest_call: float = float("inf")
+
+    @property
+    def tasks_are_quick(self) -> bool:
+        return self.records > 0 and self.seconds < 1.0
+
+    def plus(self, records: int, seconds: float, nbytes: int) -> "Cost":
+        keep = 0.7
+        return Cost(
+            keep * self.records + records,
+            keep * self.seconds + seconds,
+            keep * self.nbytes + nbytes,
+            max(self.largest, records),
+            min(self.quickest_call, seconds),
+        )
+
+
+def chunk_records(costs: Mapping[str, Cost], left: int, workers: int, call_seconds: float) -> int:
+    """The size of the next chunk, given that `left` records have yet to be preprocessed."""
+    size = min(MOST_RECORDS, 8 * costs["preprocess"].largest, max(8, left / (2 * workers)))
+    for stage, cost in costs.items():
+        if not cost.records:
+            # A model may take long to load, and it re-batches anyway.
+            size = min(size, _UNMEASURED_RECORDS * (8 if stage == "infer" else 1))
+            continue
+        seconds = _TARGET_SECONDS[stage]
+        if stage in ("lookup", "write"):  # Much of a call may be latency, whatever its size.
+            seconds = max(seconds, 4 * cost.quickest_call)
+        seconds = min(seconds, call_seconds / 4)
+        size = min(
+            size,
+            seconds * cost.records / max(cost.seconds, 1e-9),
+            _CHUNK_BYTES * cost.records / max(cost.nbytes, 1),
+        )
+    return max(1, int(size))
+
+
+def queue_limits(takers: int, memory_bytes: int) -> tuple[int, int]:
+    """The chunks and the bytes that may wait for a stage that works on `takers` at once."""
+    return 8 + takers, min(memory_bytes // 16, (2 + takers // 4) * _CHUNK_BYTES)

@@ -1,0 +1,1 @@
+"""The daemon, and what systemd and Prometheus need from it."""

@@ -1,0 +1,96 @@
+"""The figures of `status`, for Prometheus."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from prometheus_client import CollectorRegistry, start_http_server
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from pipeline.core.errors import UsageError
+from pipeline.core.summary import COUNTS
+from pipeline.service.status import status_of
+from pipeline.state.folder import StateFolder
+from pipeline.state.ledger import Ledger
+
+_OVERALL = {
+    "backlog": ("backlog_submissions", "Submissions that are queued or running."),
+    "oldest_waiting_seconds": ("oldest_waiting_age_seconds", "Age of the oldest of them."),
+    "last_success_seconds": ("last_success_age_seconds", "Time since a submission last finished."),
+    "open_failures": ("open_failures", "Failed records that no later run has closed."),
+    "records_per_second": ("records_per_second", "The current rate."),
+    "seconds_left": ("time_left_seconds", "Estimate for the running submission."),
+}
+_BY_STAGE = {
+    "workers": ("stage_workers", "Tasks that the stage may work on at once."),
+    "busy": ("stage_busy_ratio", "Share of the time at work."),
+    "starved": ("stage_starved_ratio", "Share of the time with no input."),
+    "blocked": ("stage_blocked_ratio", "Share of the time with no room for output."),
+    "queue_fill": ("queue_fill_ratio", "Fill of the queue in front of the stage."),
+}
+_BY_DEVICE = {
+    "batch_size": ("device_batch_items", "Recent mean batch size."),
+    "streams": ("device_streams", "Batches that may run at once."),
+    "memory_total_bytes": ("device_memory_total_bytes", "The GPU's memory."),
+    "memory_free_bytes": ("device_memory_free_bytes", "The GPU's free memory."),
+}
+
+
+class Metrics(Collector):
+    def __init__(self, state: StateFolder, address: str) -> None:
+        self._state, self.address = state, address
+        registry = CollectorRegistry()
+        registry.register(self)
+        host, _, port = address.rpartition(":")
+        try:
+            self._server, _ = start_http_server(
+                int(port), host.strip("[]") or "127.0.0.1", registry
+            )
+        except (OSError, OverflowError) as error:
+            raise UsageError(
+                f"Cannot listen on daemon.metrics_address {address}: {error}."
+            ) from None
+
+    def close(self) -> None:
+        self._server.shutdown()
+        self._server.server_close()
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        with contextlib.closing(Ledger(self._state)) as ledger:
+            status = status_of(ledger)
+        for key, (name, text) in _OVERALL.items():
+            if status[key] is not None:
+                yield GaugeMetricFamily(f"pipeline_{name}", text, status[key])
+        waiting = status["waiting_for"] is not None
+        yield GaugeMetricFamily(
+            "pipeline_waiting", "1 while waiting for MongoDB or a GPU.", waiting
+        )
+        stages, devices = status["stages"], status["devices"]
+        for key, (name, text) in _BY_STAGE.items():
+            yield _labelled(name, text, "stage", ((each["name"], each[key]) for each in stages))
+        for key, (name, text) in _BY_DEVICE.items():
+            values = ((f"{n}: {each['name']}", each[key]) for n, each in enumerate(devices))
+            yield _labelled(name, text, "device", values)
+        slowest = ((each["name"], each["name"] == status["bottleneck"]) for each in stages)
+        yield _labelled("bottleneck", "1 for the slowest stage.", "stage", slowest)
+        states = [each["state"] for each in status["submissions"]]
+        tally = (
+            (each, states.count(each))
+            for each in ("queued", "running", "done", "failed", "cancelled")
+        )
+        yield _labelled("submissions", "Submissions within keep_days.", "state", tally)
+        started = [each for each in status["submissions"] if each["state"] != "queued"]
+        counts = ((name, each[name]) for each in started[-1:] for name in COUNTS)
+        yield _labelled(
+            "submission_records", "Of the running or the latest submission.", "count", counts
+        )
+
+
+def _labelled(
+    name: str, text: str, label: str, values: Iterable[tuple[str, Any]]
+) -> GaugeMetricFamily:
+    family = GaugeMetricFamily(f"pipeline_{name}", text, labels=[label])
+    for labelled, value in values:
+        family.add_metric([labelled], float(value))
+    return family

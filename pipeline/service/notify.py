@@ -1,0 +1,46 @@
+"""systemd's notification protocol: one datagram for each message."""
+
+import contextlib
+import os
+import socket
+import time
+
+from pipeline.core.log import printable
+
+
+class Notifier:
+    def __init__(self) -> None:
+        address = os.environ.get("NOTIFY_SOCKET", "")
+        self._address = "\0" + address[1:] if address.startswith("@") else address
+        watchdog_seconds = int(os.environ.get("WATCHDOG_USEC", 0)) / 1e6
+        self._beat_seconds = min(2.0, watchdog_seconds / 4 or 2.0)
+        self._beat_at = 0.0
+        self._starting = True
+
+    def ready(self) -> None:
+        self._starting = False
+        self._send("READY=1")
+
+    def reloading(self) -> None:
+        self._starting = True
+        self._send(f"RELOADING=1\nMONOTONIC_USEC={time.monotonic_ns() // 1000}")
+
+    def stopping(self) -> None:
+        self._starting = False
+        self._send("STOPPING=1")
+
+    def beat(self, status: str) -> None:
+        """Called from the supervisor's own loop, so that the watchdog proves that it turns."""
+        if time.monotonic() - self._beat_at >= self._beat_seconds:
+            self._beat_at = time.monotonic()
+            # A model may load for longer than the unit's start limit; load_seconds limits that.
+            extension = "\nEXTEND_TIMEOUT_USEC=90000000" if self._starting else ""
+            self._send(f"WATCHDOG=1\nSTATUS={' '.join(printable(status).split())}{extension}")
+
+    def _send(self, message: str) -> None:
+        if self._address:
+            with (
+                contextlib.suppress(OSError),
+                socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as out,
+            ):
+                out.sendto(message.encode(errors="replace"), socket.MSG_DONTWAIT, self._address)

@@ -1,0 +1,57 @@
+"""The state of a state folder, as `status` and the metrics give it."""
+
+import time
+from typing import Any
+
+from pipeline.state.ledger import Entry, Ledger
+from pipeline.state.presence import present
+
+
+def status_of(ledger: Ledger) -> dict[str, Any]:
+    everyone = present(ledger.state)
+    daemon = next((who for who in everyone if who["kind"] == "daemon"), {})
+    working = {who["run"]: who for who in everyone if "run" in who}
+    shown = next(iter(working.values()), daemon)
+    targets = {who["target"] for who in everyone}
+    entries = [
+        (each.kind, _described(each, working.get(each.id), targets)) for each in ledger.entries("1")
+    ]
+    submissions = [entry for kind, entry in entries if kind == "submission"]
+    waiting = [each for each in submissions if each["state"] in ("queued", "running")]
+    latest = ledger.latest()
+    last_success = ledger.last_success()
+    return {
+        "daemon": {
+            "running": bool(daemon),
+            **{name: daemon.get(name) for name in ("pid", "job", "collection")},
+        },
+        "backlog": len(waiting),
+        "oldest_waiting_seconds": round(time.time() - waiting[0]["created"], 1) if waiting else 0,
+        "last_success_seconds": last_success and round(time.time() - last_success, 1),
+        "open_failures": ledger.count_failures(),
+        "submissions": submissions,
+        "runs": [entry for kind, entry in entries if kind == "run"],
+        "stages": shown.get("stages", []),
+        "devices": shown.get("devices", []),
+        "records_per_second": shown.get("records_per_second", 0.0),
+        "seconds_left": shown.get("seconds_left"),
+        "waiting_for": shown.get("waiting_for"),
+        "bottleneck": shown.get("bottleneck") or (latest and latest.summary.bottleneck),
+    }
+
+
+def _described(entry: Entry, live: dict[str, Any] | None, targets: set[str]) -> dict[str, Any]:
+    state = entry.state
+    if state == "running" and entry.target not in targets:  # Whoever was running it was killed.
+        state = "queued" if entry.kind == "submission" else "failed"
+    inputs = [source.name for source in entry.request.sources]
+    return {
+        "id": entry.id,
+        "state": state,
+        **entry.summary.as_json(),
+        **(live["counts"] if live and state == "running" else {}),
+        "inputs": ["(retry)"] if entry.request.retry is not None else inputs,
+        "created": entry.created,
+        "finished": entry.finished,
+        "error": entry.error,
+    }

@@ -1,0 +1,39 @@
+"""The lookup stage: reader threads."""
+
+from collections.abc import Sequence
+
+from pipeline.core.messages import Done, Task
+from pipeline.mongo.join import take_tallies
+from pipeline.stages.assignment import Assignment
+from pipeline.stages.attempts import Attempts, one_each
+from pipeline.stages.context import Context, Stage
+from pipeline.stages.database import Database
+
+
+class Lookup(Stage):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._database = Database(context)
+        # from_functions brings its own client, so `pipeline.map` may have no server for it.
+        self._db = self._database.for_hooks if context.settings.mongo.uri else None
+        self._attempts = Attempts(context)
+
+    def handle(self, task: Task) -> Done:
+        assignment = Assignment(self.context, task)
+        keep, slot = assignment.keep, self.context.board.slot
+
+        def attempt(group: Sequence[int]) -> None:
+            slot.show(assignment.marks_of(group))
+            returned = self.job.lookup(self._db, list(map(assignment.take, group)))  # type: ignore[arg-type]
+            for position, item in zip(group, one_each("lookup", returned, len(group)), strict=True):
+                keep(position, item)
+
+        self._attempts.run(
+            range(len(assignment.items)),
+            lambda group: self._database.hook(lambda: attempt(group)),
+            assignment.fail,
+            task.careful,
+        )
+        done = assignment.send_on()
+        done.joins = take_tallies()
+        return done

@@ -1,0 +1,100 @@
+"""Loads the job's model on the consumer's device, and keeps track of that device's memory."""
+
+import os
+import threading
+import time
+
+from pipeline.core.errors import CannotFinish, PipelineError, describe, user_traceback
+from pipeline.core.log import size
+from pipeline.core.messages import Unusable, Waiting
+from pipeline.devices import discovery, faults
+from pipeline.devices.frameworks import imported_runtimes
+from pipeline.devices.runtime import Runtime
+from pipeline.stages.context import Context
+
+_CONTEXT_BYTES = 2**30  # What CUDA takes in a process, beyond what the framework counts.
+_NEIGHBOUR_SHARE = 0.1
+
+
+class Model:
+    def __init__(self, context: Context) -> None:
+        assert context.role.device is not None
+        self._context, self.device = context, context.role.device
+        self.on_gpu = bool(self.device.uuid)
+        self.runtime = Runtime(self.on_gpu, context.settings.device.memory_fraction)
+        for variable in ("TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS"):
+            os.environ[variable] = str(context.role.cores)
+        while not self._try_to_load():
+            self.wait_for_room()
+        self.stop_waiting()
+
+    def room_bytes(self) -> tuple[float, int]:
+        """What batches may use, and what is free on the device."""
+        if not (memory := self.on_gpu and discovery.memory(self.device.uuid)):
+            return float("inf"), 0
+        model, held = self.runtime.held_bytes()
+        allowed = self.runtime.memory_fraction * memory.total
+        return min(memory.free + held, allowed) - model, memory.free
+
+    def taken_by_others(self) -> int:
+        """The device memory that other programs use, if it is enough to matter."""
+        if not (memory := self.on_gpu and discovery.memory(self.device.uuid)):
+            return 0
+        ours = memory.ours or self.runtime.held_bytes()[1] + _CONTEXT_BYTES
+        others = memory.total - memory.free - ours
+        return others if others > _NEIGHBOUR_SHARE * memory.total else 0
+
+    def could_ever_fit(self, error: str) -> bool:
+        return (
+            faults.requested_bytes(error) < self.device.total_bytes * self.runtime.memory_fraction
+        )
+
+    def wait_for_room(self) -> None:
+        """Until some memory has been freed, or long enough to be worth another try."""
+        before = self.taken_by_others()
+        reason = f"memory on {self.device.label}, of which other programs use {size(before)}"
+        self._context.channel.send(Waiting(threading.get_ident(), reason))
+        for _ in range(40):
+            time.sleep(0.25)
+            if self.taken_by_others() <= 0.95 * before:
+                return
+
+    def stop_waiting(self) -> None:
+        self._context.channel.send(Waiting(threading.get_ident()))
+
+    def _try_to_load(self) -> bool:
+        job = self._context.job
+        try:
+            self._choose_runtime()
+            self.runtime.before_load()
+            model = job.load_model("cuda:0" if self.on_gpu else "cpu")
+            if model is not None:
+                job.model = model
+            self._choose_runtime()  # The job may have imported its framework only now.
+            self.runtime.before_load()
+            self.runtime.after_load()
+            return True
+        except PipelineError:
+            raise
+        except (Exception, SystemExit) as error:
+            self._choose_runtime()
+            if not (faults.is_out_of_memory(error) and self.taken_by_others()):
+                raise CannotFinish(
+                    f"The model would not load on {self.device.label}: {describe(error)}\n"
+                    f"{user_traceback(error)}"
+                ) from None
+        self.runtime.release_cache()
+        return False
+
+    def _choose_runtime(self) -> None:
+        role = self._context.role
+        as_arrays = role.stores and not role.info.writes_raw
+        runtimes = imported_runtimes(self.on_gpu, self.runtime.memory_fraction, as_arrays)
+        reasons = []
+        for runtime in runtimes:
+            if not (reason := self.on_gpu and runtime.unusable()):
+                self.runtime = runtime
+                return
+            reasons.append(reason)
+        if reasons:
+            self._context.last_words(Unusable("; ".join(reasons)))

@@ -1,0 +1,61 @@
+"""The write stage."""
+
+from collections.abc import Sequence
+
+from pipeline.core.chunk import Chunk, Parts
+from pipeline.core.errors import describe, user_traceback
+from pipeline.core.messages import Done, Task
+from pipeline.core.shipping import unship
+from pipeline.mongo.writer import Writer
+from pipeline.stages.assignment import Assignment
+from pipeline.stages.attempts import Attempts
+from pipeline.stages.context import Context, Stage
+from pipeline.stages.database import Database
+
+
+class Write(Stage):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._database = Database(context)
+        self._writer = Writer(self._database.own, self.info, self._database.patiently)
+        self._attempts = Attempts(context)
+        # In the main thread, which made whatever the job's import opened.
+        self.threaded = not self.info.serial_write
+
+    def handle(self, task: Task) -> Done:
+        assignment = Assignment(self.context, task)
+        chunk = assignment.whole_chunk()
+        if self.info.custom_write:
+            self._call_hook(assignment)
+            self.context.board.slot.clear()
+            self._writer.mark_done(chunk.pick(assignment.survivors()))
+        else:
+            self.context.board.slot.clear()
+            for index, error in self._writer.write(chunk).items():
+                assignment.fail_record(index, error)
+        survivors = assignment.survivors()
+        dropped = _count_dropped(chunk, survivors)
+        assignment.counts = {"stored": len(survivors) - dropped, "dropped": dropped}
+        return assignment.end_here()
+
+    def _call_hook(self, assignment: Assignment) -> None:
+        def attempt(indices: Sequence[int]) -> None:
+            positions = [at for index in indices for at in assignment.positions_of(index)]
+            self.context.board.slot.show(assignment.marks_of(positions))
+            documents = [unship(assignment.items[at]) for at in positions]
+            self.job.write(self._database.for_hooks, documents)
+
+        self._attempts.run(
+            list(dict.fromkeys(assignment.owners)),
+            lambda indices: self._database.hook(lambda: attempt(indices)),
+            lambda index, error: assignment.fail_record(
+                index, describe(error), user_traceback(error)
+            ),
+            assignment.task.careful,
+        )
+
+
+def _count_dropped(chunk: Chunk, indices: list[int]) -> int:
+    if Parts not in map(type, chunk.values):
+        return 0
+    return sum(not chunk.values[index] for index in indices)

@@ -1,0 +1,1 @@
+"""The state folder: the ledger, the spool and who is running."""

@@ -1,0 +1,86 @@
+"""The state folder. If its group may write to it, all that `submit` needs is shared with them."""
+
+import contextlib
+import errno
+import os
+import sqlite3
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+
+from pipeline.core.errors import CannotFinish, UsageError
+
+
+class StateFolder:
+    def __init__(self, path: str) -> None:
+        self.path = Path(path)
+        try:
+            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if not os.access(self.path, os.R_OK | os.W_OK | os.X_OK):
+                raise PermissionError(0, "Permission denied")
+        except OSError as error:
+            raise UsageError(
+                f"Cannot use the state folder {path}: {error.strerror}. Join the group that owns "
+                "it, or choose another with --state-dir."
+            ) from None
+        self._stat = self.path.stat()
+        self._shared = bool(self._stat.st_mode & stat.S_IWGRP)
+
+    def folder(self, name: str) -> Path:
+        path = self.path / name
+        with contextlib.suppress(FileExistsError):
+            with self._umask():
+                path.mkdir(0o770)
+            self._hand_over(path)
+        return path
+
+    def file(self, path: Path) -> Path:
+        """Create the file if it is missing."""
+        with contextlib.suppress(FileExistsError):
+            with self._umask():
+                os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o660))
+            self._hand_over(path)
+        return path
+
+    @contextlib.contextmanager
+    def _umask(self) -> Iterator[None]:
+        # Not chmod afterwards: another user's submit could come in between.
+        before = os.umask(0o007 if self._shared else 0o077)
+        try:
+            yield
+        finally:
+            os.umask(before)
+
+    def _hand_over(self, path: Path) -> None:
+        """Keep what root or a member of the group makes usable by the folder's owner."""
+        if os.geteuid() == 0:
+            os.chown(path, self._stat.st_uid, self._stat.st_gid, follow_symlinks=False)
+        elif self._shared and path.stat().st_gid != self._stat.st_gid:
+            with contextlib.suppress(PermissionError):
+                os.chown(path, -1, self._stat.st_gid)
+
+
+@contextlib.contextmanager
+def explaining_disks(state_dir: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, sqlite3.Error) as error:
+        code = getattr(error, "errno", None) or getattr(error, "sqlite_errorname", "")
+        if code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, "SQLITE_FULL", "SQLITE_IOERR_SHMSIZE"):
+            raise CannotFinish(
+                f"The disk under {state_dir} is full. Free some space and run the command again: "
+                "nothing is lost."
+            ) from None
+        if isinstance(error, sqlite3.Error):
+            raise CannotFinish(f"Cannot use the ledger in {state_dir}: {error}.") from None
+        if isinstance(error, PermissionError) and str(error.filename).startswith(state_dir):
+            raise UsageError(f"Permission denied: {error.filename}. Run as its owner.") from None
+        raise
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,265 @@
+"""Runs, submissions and failures, in SQLite, so that they are kept while MongoDB is down."""
+
+import contextlib
+import json
+import sqlite3
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct, field
+
+from pipeline.core.errors import CannotFinish, UsageError
+from pipeline.core.orders import Source
+from pipeline.core.settings import InputSettings, JobSettings
+from pipeline.core.summary import Summary
+from pipeline.host.locks import Lock
+from pipeline.state.folder import StateFolder
+
+FORMAT = 1
+_SCHEMA = f"""
+BEGIN IMMEDIATE;
+CREATE TABLE runs (
+    id INTEGER PRIMARY KEY AUTOINCREMENT,
+    kind TEXT NOT NULL,
+    state TEXT NOT NULL,
+    request TEXT NOT NULL,
+    target TEXT,
+    created REAL NOT NULL,
+    started REAL,
+    finished REAL,
+    summary TEXT NOT NULL DEFAULT '{{}}',
+    error TEXT,
+    exit_status INTEGER
+);
+CREATE INDEX runs_by_state ON runs (state);
+CREATE TABLE failures (
+    run INTEGER NOT NULL,
+    row INTEGER NOT NULL,
+    target TEXT NOT NULL,
+    digest BLOB NOT NULL,
+    file TEXT NOT NULL,
+    line INTEGER NOT NULL,
+    key TEXT NOT NULL,
+    stage TEXT NOT NULL,
+    error TEXT NOT NULL,
+    traceback TEXT NOT NULL,
+    folder BLOB NOT NULL,
+    record BLOB,
+    PRIMARY KEY (run, row)
+);
+CREATE INDEX failures_by_key ON failures (target, digest);
+CREATE TABLE sources (target TEXT PRIMARY KEY, version TEXT NOT NULL, hash TEXT NOT NULL);
+PRAGMA user_version = {FORMAT};
+COMMIT;
+"""
+
+State = Literal["queued", "running", "done", "failed", "cancelled"]
+
+
+class Request(Struct, frozen=True):
+    """What was asked for. It holds no URI, which may hold a password."""
+
+    sources: list[Source] = field(default_factory=list)
+    input: InputSettings = field(default_factory=InputSettings)
+    job: JobSettings = field(default_factory=JobSettings)  # Of a submission: whom it is for.
+    settings: dict[str, Any] = field(default_factory=dict)  # Of a run, for `retry` to start from.
+    force: bool = False
+    snapshot: str = ""  # Its folder in the spool, where the sources' paths start.
+    retry: int | None = None  # The run whose failures are the input; 0 for every run.
+    target: str | None = None  # Where those failures were.
+
+
+class Entry(Struct):
+    id: int
+    kind: Literal["run", "submission"]
+    state: State
+    request: Request
+    target: str | None
+    created: float
+    started: float | None
+    finished: float | None
+    summary: Summary
+    error: str | None
+    exit_status: int | None
+
+
+class FailedRecord(Struct):
+    run: int
+    row: int
+    target: str
+    digest: bytes
+    file: str
+    line: int
+    key: str  # Extended JSON.
+    stage: str
+    error: str
+    traceback: str
+    folder: bytes
+    record: bytes | None  # None if it could not be read or has no key, so a retry cannot help.
+
+
+class Ledger:
+    def __init__(self, state: StateFolder) -> None:
+        self.state = state
+        path = state.file(state.path / "ledger.sqlite")
+        self._db = sqlite3.connect(path, timeout=60, isolation_level=None, check_same_thread=False)
+        if self._format() == 0:
+            with contextlib.closing(Lock(state.file(state.path / "ledger.lock"))) as lock:
+                lock.acquire(wait=True)
+                if self._format() == 0:
+                    self._db.executescript(f"PRAGMA journal_mode = WAL; {_SCHEMA}")
+        if self._format() > FORMAT:
+            raise CannotFinish(
+                f"{path} is in format {self._format()}, and this release knows only format "
+                f"{FORMAT}. Upgrade pipeline."
+            )
+        self._db.executescript("PRAGMA synchronous = FULL; PRAGMA journal_size_limit = 4194304")
+
+    def close(self) -> None:
+        self._db.close()
+
+    def add(self, kind: str, request: Request) -> int:
+        cursor = self._db.execute(
+            "INSERT INTO runs (kind, state, request, created) VALUES (?, ?, ?, ?)",
+            (kind, "queued" if kind == "submission" else "running", _json(request), time.time()),
+        )
+        assert cursor.lastrowid is not None
+        return cursor.lastrowid
+
+    def get(self, id: int) -> Entry:
+        if found := self.entries("id = ?", min(id, 2**62)):
+            return found[0]
+        raise UsageError(f"There is no run or submission {id}. `pipeline status` lists them.")
+
+    def entries(self, where: str, *values: Any, newest: int = -1) -> list[Entry]:
+        """Oldest first."""
+        query = f"SELECT * FROM runs WHERE {where} ORDER BY id DESC LIMIT ?"
+        return [_entry(row) for row in self._db.execute(query, (*values, newest))][::-1]
+
+    def unfinished(self) -> list[Entry]:
+        return self.entries("state IN ('queued', 'running')")
+
+    def latest(self) -> Entry | None:
+        found = self.entries("started = (SELECT max(started) FROM runs)")
+        return found[-1] if found else None
+
+    def last_success(self) -> float | None:
+        query = "SELECT max(finished) FROM runs WHERE state = 'done' AND kind = 'submission'"
+        return self._db.execute(query).fetchone()[0]  # type: ignore[no-any-return]
+
+    def start(self, id: int, target: str) -> bool:
+        return self._change(id, state="running", target=target, started=time.time())
+
+    def save_progress(self, id: int, summary: Summary) -> None:
+        self._db.execute("UPDATE runs SET summary = ? WHERE id = ?", (_json(summary), id))
+
+    def finish(self, id: int, state: State, exit_status: int, error: str | None = None) -> bool:
+        """False if it had ended already."""
+        return self._change(
+            id, state=state, exit_status=exit_status, error=error, finished=time.time()
+        )
+
+    def close_interrupted_runs(self, target: str) -> None:
+        """For the holder of a target: whoever held it before and left no word was killed."""
+        for entry in self.unfinished():
+            if entry.kind == "run" and entry.target == target:
+                self.finish(entry.id, "failed", 130, "It was interrupted.")
+
+    def requeue(self, id: int) -> None:
+        self._db.execute(
+            "UPDATE runs SET state = 'queued', finished = NULL, error = NULL, exit_status = NULL "
+            "WHERE id = ? AND state != 'cancelled'",
+            (id,),
+        )
+
+    def readdress(self, entry: Entry, job: JobSettings) -> None:
+        request = _json(msgspec.structs.replace(entry.request, job=job))
+        self._change(entry.id, request=request)
+
+    def add_failures(self, failures: Iterable[FailedRecord]) -> None:
+        with self._transaction():
+            for failure in failures:
+                self._db.execute(
+                    "DELETE FROM failures WHERE target = ? AND digest = ? AND run != ?",
+                    (failure.target, failure.digest, failure.run),
+                )
+                values = msgspec.structs.astuple(failure)
+                marks = ", ".join("?" * len(values))
+                self._db.execute(f"INSERT OR REPLACE INTO failures VALUES ({marks})", values)
+
+    def failures(self, run: int | None = None, target: str | None = None) -> Iterator[FailedRecord]:
+        """The open failures of a run, of a target, or of both."""
+        query = (
+            "SELECT * FROM failures WHERE (:run IS NULL OR run = :run) "
+            "AND (:target IS NULL OR target = :target) ORDER BY run, row"
+        )
+        return (
+            FailedRecord(*row) for row in self._db.execute(query, {"run": run, "target": target})
+        )
+
+    def failed_digests(self, target: str) -> set[bytes]:
+        rows = self._db.execute("SELECT digest FROM failures WHERE target = ?", (target,))
+        return {digest for (digest,) in rows}
+
+    def count_failures(self) -> int:
+        return self._db.execute("SELECT count(*) FROM failures").fetchone()[0]  # type: ignore[no-any-return]
+
+    def close_failures(self, target: str, digests: Iterable[bytes], except_of: int = 0) -> None:
+        with self._transaction():
+            self._db.executemany(
+                "DELETE FROM failures WHERE target = ? AND digest = ? AND run != ?",
+                ((target, digest, except_of) for digest in digests),
+            )
+
+    def source_of(self, target: str, version: object) -> str | None:
+        """The hash of the source that made this version's results."""
+        query = "SELECT hash FROM sources WHERE target = ? AND version = ?"
+        row = self._db.execute(query, (target, repr(version))).fetchone()
+        return row[0] if row else None
+
+    def set_source(self, target: str, version: object, source_hash: str) -> None:
+        values = target, repr(version), source_hash
+        self._db.execute("INSERT OR REPLACE INTO sources VALUES (?, ?, ?)", values)
+
+    def forget_before(self, moment: float) -> None:
+        """Drop old history, but no failure that can still be retried."""
+        old = "SELECT id FROM runs WHERE finished < :moment"
+        with self._transaction():
+            values = {"moment": moment}
+            self._db.execute(
+                f"DELETE FROM failures WHERE record IS NULL AND run IN ({old})", values
+            )
+            self._db.execute(
+                f"DELETE FROM runs WHERE id IN ({old}) AND id NOT IN (SELECT run FROM failures) "
+                # The latest stays, as `status` and the metrics tell when it was.
+                "AND id < (SELECT max(id) FROM runs WHERE finished IS NOT NULL)",
+                values,
+            )
+
+    def _format(self) -> int:
+        return self._db.execute("PRAGMA user_version").fetchone()[0]  # type: ignore[no-any-return]
+
+    def _change(self, id: int, **columns: Any) -> bool:
+        assignments = ", ".join(f"{name} = ?" for name in columns)
+        query = f"UPDATE runs SET {assignments} WHERE id = ? AND state IN ('queued', 'running')"
+        return self._db.execute(query, (*columns.values(), id)).rowcount == 1
+
+    @contextlib.contextmanager
+    def _transaction(self) -> Iterator[None]:
+        self._db.execute("BEGIN IMMEDIATE")
+        with self._db:
+            yield
+
+
+def _json(value: Any) -> str:
+    # Through the json module, which can hold file names that are not valid UTF-8.
+    return json.dumps(msgspec.to_builtins(value, enc_hook=str))
+
+
+def _entry(row: tuple[Any, ...]) -> Entry:
+    columns = dict(zip(Entry.__struct_fields__, row, strict=True))
+    columns["request"] = msgspec.convert(json.loads(columns["request"]), Request)
+    columns["summary"] = Summary(**json.loads(columns["summary"]))
+    return Entry(**columns)
