@@ -1,0 +1,33 @@
+import contextlib
+
+import pytest
+from hypothesis import settings
+
+from tests.support.project import Project
+from tests.support.servers import Mongod
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, print_blob=True)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def mongod():
+    """Shared by the tests that leave their server in peace."""
+    with Mongod() as server:
+        yield server
+
+
+@pytest.fixture
+def project(tmp_path, mongod):
+    with contextlib.closing(Project(tmp_path, mongod)) as project:
+        yield project
+    mongod.client.drop_database(project.db.name)
+
+
+@pytest.fixture
+def own_server(project):
+    """A server for `project` alone, which the test may harm."""
+    with Mongod() as server:
+        project.use_server(server)
+        yield server
+        project.close()
