@@ -4,11 +4,11 @@ import datetime as dt
 import decimal
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from pipeline.core.errors import BadRecord
-from pipeline.inputs.records import Broken, Raw, checked
+from pipeline.inputs.records import Broken, Numbered, Raw, checked
 
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
@@ -34,11 +34,24 @@ _CONVERTERS: dict[str, Callable[[str], Any]] = {
 }
 
 
-def with_types(raw: Raw, types: Mapping[str, str]) -> Raw:
-    try:
-        record, _ = checked(raw)
-    except BadRecord as error:
-        return Broken(str(error))
+def with_types(
+    records: Iterator[Numbered], types: Mapping[str, str], note: Callable[[str], None]
+) -> Iterator[Numbered]:
+    unseen = set(types)
+    for line, raw in records:
+        try:
+            record, _ = checked(raw)
+        except BadRecord as error:
+            yield line, Broken(str(error))
+            continue
+        if unseen:
+            unseen.difference_update(record)
+        yield line, _converted(record, types)
+    for name in sorted(unseen):
+        note(f"input.types names {name!r}, but no record has a top-level field of that name.")
+
+
+def _converted(record: dict[str, Any], types: Mapping[str, str]) -> Raw:
     for name, kind in types.items():
         value = record.get(name)
         if kind == "str" and type(value) is int:

@@ -3,7 +3,9 @@
 import codecs
 import contextlib
 import io
+import os
 from collections.abc import Callable, Iterator
+from itertools import chain
 from pathlib import PurePath
 from typing import Any, TextIO
 
@@ -18,6 +20,7 @@ from pipeline.inputs.records import UNDECODABLE, Broken, Numbered, bounded_lines
 from pipeline.inputs.tables import read_table
 
 _HEAD_CHARACTERS = 2**16
+_SMALLEST_ARCHIVE_BYTES = 9
 _COMPRESSED = {".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz"}
 _LINES = {".jsonl", ".ndjson", ".jl"}
 _FORMATS = {".csv": "csv", ".tsv": "tsv", ".tab": "tsv", ".parquet": "parquet", ".pq": "parquet"}
@@ -27,11 +30,18 @@ _FORMATS |= dict.fromkeys((".json", *_LINES), "json") | dict.fromkeys((".txt", "
 def read_records(
     source: Source, settings: InputSettings, limit: int, note: Callable[[str], None]
 ) -> Iterator[Numbered]:
+    def note_here(text: str) -> None:
+        note(f"{source.name}: {text}")
+
     try:
-        records = _read(source, settings, limit, lambda text: note(f"{source.name}: {text}"))
-        if settings.types:
-            records = ((line, with_types(raw, settings.types)) for line, raw in records)
-        yield from records
+        records = _read(source, settings, limit, note_here)
+        if (first := next(records, None)) is None:
+            note_here("it holds no records.")
+        elif settings.types:
+            yield from with_types(chain([first], records), settings.types, note_here)
+        else:
+            yield first
+            yield from records
     except InputError as error:
         raise InputError(f"Cannot read {source.name}: {error}") from None
     except EOFError:
@@ -50,6 +60,9 @@ def _read(
     suffixes = [each for each in PurePath(source.name.lower()).suffixes if each not in _COMPRESSED]
     suffix = suffixes[-1] if suffixes else ""
     format = _FORMATS.get(suffix) if settings.format == "auto" else settings.format
+    is_archive = format == "parquet" or PurePath(source.name.lower()).suffix in _COMPRESSED
+    if is_archive and os.path.getsize(source.path) < _SMALLEST_ARCHIVE_BYTES:
+        raise EOFError  # Too little is left for its library to know it by.
     with _binary(source) as stream:
         magic = stream.read(4)
     if not magic:
@@ -64,7 +77,7 @@ def _read(
     tabular = format in ("csv", "tsv")
     with _text(source, settings.encoding, tabular) as text:
         head = text.read(_HEAD_CHARACTERS)
-    if "\0" in head[:64]:
+    if head[:64].count("\0") > 1:
         raise InputError(
             f"it is not {settings.encoding} text. If it was saved as Unicode or UTF-16, use "
             "--set input.encoding=utf-16. Spreadsheets must be saved as CSV."

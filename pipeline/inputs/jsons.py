@@ -4,12 +4,24 @@ import json
 import re
 from collections.abc import Iterator
 from itertools import chain, islice
-from typing import Any, TextIO
+from typing import TextIO
 
 from pipeline.core.errors import BadRecord, InputError
-from pipeline.inputs.records import TOO_DEEP, Broken, Numbered, bounded_lines, parse, too_large
+from pipeline.inputs.records import (
+    TOO_DEEP,
+    Broken,
+    Numbered,
+    bounded_lines,
+    exceeds,
+    invalid_json,
+    parse,
+    too_large,
+)
 
 _SPACE = re.compile(r"[\s\ufeff]*")
+_IN_STRING = re.compile(r'(?:[^"\\]+|\\.)*+', re.DOTALL)
+_TO_BRACKET = re.compile(rf'(?:[^"\[\]{{}}]+|"{_IN_STRING.pattern}")*+', re.DOTALL)
+_BRACKETS = re.compile(r"[\[{]+|[\]}]+")
 _READ_CHARACTERS = 2**20
 _decoder = json.JSONDecoder(parse_int=str, parse_float=str)  # Only to find where values end.
 
@@ -46,9 +58,8 @@ def _holds_lines(head: str, named_lines: bool) -> bool:
             end = _decoder.raw_decode(head, position)[1]
             spans.append((position, end))
             position = _skip_space(head, end)
-            if "\n" in head[slice(*spans[-1])] or (
-                position < len(head) and "\n" not in head[end:position]
-            ):
+            shares_line = head.startswith(("{", "["), position) and "\n" not in head[end:position]
+            if shares_line or "\n" in head[slice(*spans[-1])]:
                 return False
     except (ValueError, RecursionError):
         pass
@@ -71,6 +82,12 @@ def _refuse_container(only: Numbered, named_lines: bool) -> None:
             f"it is one object that holds {len(values):,} objects by name. To read each as a "
             f"record with its name as _id, use --set input.format=json-map. {as_one}"
         )
+    lengths = {len(value) if isinstance(value, list) else 0 for value in values}
+    if not named_lines and len(values) > 1 and len(lengths) == 1 and min(lengths) > 1:
+        raise InputError(
+            f"it is one object that holds {len(values):,} lists of one length. If those are "
+            f"columns, save the table with one object for each row. {as_one}"
+        )
     for name, value in record.items() if values and not named_lines else ():
         if isinstance(value, list) and value and all(isinstance(each, dict) for each in value):
             raise InputError(
@@ -81,6 +98,10 @@ def _refuse_container(only: Numbered, named_lines: bool) -> None:
 
 def _skip_space(text: str, position: int) -> int:
     return _SPACE.match(text, position).end()  # type: ignore[union-attr]
+
+
+class _Refused(Exception):
+    """A value is too large or too deep for the json module to find its end."""
 
 
 class _Values:
@@ -94,24 +115,30 @@ class _Values:
         while next_character := self._peek():
             if next_character == "[":
                 for _ in self._until("]"):
-                    yield self._value()
+                    yield self._member()
             else:
-                yield self._value()
+                try:
+                    yield self._value()
+                except _Refused as refusal:  # It may be the whole file, so it is not read through.
+                    raise self._error(
+                        f"{refusal} If it holds records by name, set input.format to json-map; "
+                        "if the file has a record on each line, to jsonl."
+                    ) from None
 
     def members(self) -> Iterator[Numbered]:
         while self._peek():
             if self._peek() != "{":
                 raise self._error('input.format "json-map" needs an object')
             for _ in self._until("}"):
-                line, name = self._value()
+                line, name = self._member()
                 if self._peek() != ":":
                     raise self._error("not valid JSON: expecting ':'")
                 self._position += 1
-                text = str(self._value()[1])
-                if text.startswith("{"):  # A later _id, the record's own, wins.
+                text = self._member()[1]
+                if isinstance(text, str) and text.startswith("{"):
                     rest = text[1:] if text[1:].strip() == "}" else f",{text[1:]}"
-                    text = f'{{"_id":{name!s}{rest}'
-                yield line, text
+                    text = f'{{"_id":{name}{rest}'  # A later _id, the record's own, wins.
+                yield line, name if isinstance(name, Broken) else text
 
     def _until(self, closer: str) -> Iterator[None]:
         """Pauses before each member of the array or object that starts here."""
@@ -127,7 +154,36 @@ class _Values:
                 )
         self._position += 1
 
-    def _value(self) -> tuple[int, Any]:
+    def _member(self) -> tuple[int, str | Broken]:
+        try:
+            return self._value()
+        except _Refused as refusal:
+            line, reason = self._line, str(refusal)
+        self._pass_over()
+        return line, Broken(reason)
+
+    def _pass_over(self) -> None:
+        """Goes to the end of the value that starts here, holding one window at a time."""
+        line, depth, in_string = self._line, 0, self._peek() == '"'
+        self._position += in_string
+        while True:
+            scan = _IN_STRING if in_string else _TO_BRACKET
+            self._advance(scan.match(self._text, self._position).end())  # type: ignore[union-attr]
+            if self._text.startswith('"', self._position):
+                in_string = not in_string
+                self._position += 1
+            elif run := _BRACKETS.match(self._text, self._position):
+                step = len(run[0]) if run[0][0] in "[{" else -min(len(run[0]), depth)
+                depth += step
+                self._position += abs(step)
+            elif self._read_more():
+                continue
+            else:
+                raise InputError(f"line {line}: the record never ends. Is the file cut short?")
+            if not depth and not in_string:
+                return
+
+    def _value(self) -> tuple[int, str | Broken]:
         self._peek()
         while True:
             try:
@@ -135,20 +191,19 @@ class _Values:
                 if end + 8 < len(self._text) or not self._read_more():  # A number may go on.
                     break
             except RecursionError:
-                raise self._error(TOO_DEEP) from None
+                raise _Refused(TOO_DEEP) from None
             except json.JSONDecodeError as error:
-                unfinished = error.msg.startswith("Unterminated") or error.pos + 16 > len(
-                    self._text
-                )
+                near_end = error.pos + 16 > len(self._text)
+                unfinished = near_end or error.msg.startswith("Unterminated")
                 if unfinished and len(self._text) - self._position > self._limit:
-                    raise self._error(too_large(self._limit)) from None
+                    raise _Refused(too_large(self._limit)) from None
                 if not (unfinished and self._read_more()):
                     self._advance(error.pos)
                     cut = ". Is the file cut short?" if unfinished else ""
-                    raise self._error(f"not valid JSON: {error.msg}{cut}") from None
+                    raise self._error(f"not valid JSON: {invalid_json(error)}{cut}") from None
         line, text = self._line, self._text[self._position : end]
         self._advance(end)
-        return line, text if len(text) <= self._limit else Broken(too_large(self._limit))
+        return line, Broken(too_large(self._limit)) if exceeds(text, self._limit) else text
 
     def _peek(self) -> str:
         while True:

@@ -33,6 +33,19 @@ def too_large(limit: int) -> str:
     return f"The record is larger than limits.record_bytes, {size(limit)}."
 
 
+def exceeds(text: str, limit: int) -> bool:
+    """Whether it takes more than `limit` bytes in UTF-8."""
+    if len(text) > limit or len(text) <= limit // 4 or text.isascii():
+        return len(text) > limit
+    return len(text.encode(errors="replace")) > limit
+
+
+def invalid_json(error: json.JSONDecodeError) -> str:
+    found = error.doc[error.pos : error.pos + 20].partition("\n")[0]
+    cause = error.msg.removesuffix(" at")
+    return f"{cause} at {found!r}" if found else f"{cause} at the end of the line"
+
+
 def is_undecodable(text: str) -> bool:
     return not text.isascii() and _ESCAPED_BYTE.search(text) is not None
 
@@ -41,7 +54,7 @@ def bounded_lines(stream: TextIO, limit: int) -> Iterator[str | Broken]:
     """Each line with its ending. One over the limit is passed over, not held."""
     readline, safe = stream.readline, limit // 4
     while line := readline(limit + 2):
-        if len(line) > safe and len(line.rstrip("\r\n").encode(errors="replace")) > limit:
+        if len(line) > safe and exceeds(line.rstrip("\r\n"), limit):
             while line and not line.endswith(("\n", "\r")):
                 line = readline(2**20)
             yield Broken(too_large(limit))
@@ -87,9 +100,12 @@ def _parse_slowly(text: str) -> Any:
     if is_undecodable(text):
         raise BadRecord(UNDECODABLE)
     try:
-        return json.loads(text.lstrip("\ufeff"), object_hook=_extended if '"$' in text else None)
+        hook = _extended if '"$' in text else None
+        return json.loads(text.lstrip("\ufeff").rstrip("\n"), object_hook=hook)
     except json.JSONDecodeError as error:
-        raise BadRecord(f"Not valid JSON: {error.msg} (column {error.pos + 1}).") from None
+        raise BadRecord(
+            f"Not valid JSON: {invalid_json(error)} (column {error.pos + 1})."
+        ) from None
     except ValueError as error:
         raise BadRecord(f"Not valid JSON: {error}") from None
 

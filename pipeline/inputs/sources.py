@@ -6,12 +6,13 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from pipeline.core import log
 from pipeline.core.errors import InputError
 from pipeline.core.orders import Source
 
 STDIN = "-"
 _TEMPORARY_ENDINGS = ("~", ".tmp", ".temp", ".part", ".partial", ".crdownload", ".swp", ".crc")
-_TEMPORARY_STARTS = (".", "~$", "#", "_success", "_temporary")
+_TEMPORARY_STARTS = (".", "~$", "#", "_success", "_temporary", "_metadata", "_common_metadata")
 
 
 def find_sources(inputs: Sequence[str | os.PathLike[str]]) -> list[Source]:
@@ -24,6 +25,8 @@ def find_sources(inputs: Sequence[str | os.PathLike[str]]) -> list[Source]:
         try:
             path.stat()
             files = list(_files_in(path)) if path.is_dir() else [path]
+            if not files and any(_is_visible(each) for each in path.iterdir()):
+                log.warn(f"{name} holds only folders, which are not read. Name them as inputs.")
         except OSError as error:
             raise InputError(f"Cannot read {name}: {error.strerror}. Check the path.") from None
         for file in files:
@@ -52,8 +55,9 @@ def copy(source: Source, target: Path) -> Source:
 
 
 def _files_in(folder: Path) -> Iterator[Path]:
-    for path in sorted(folder.iterdir()):
-        name = path.name.lower()
-        hidden = name.startswith(_TEMPORARY_STARTS) or name.endswith(_TEMPORARY_ENDINGS)
-        if path.is_file() and not hidden:
-            yield path
+    return (path for path in sorted(folder.iterdir()) if path.is_file() and _is_visible(path))
+
+
+def _is_visible(path: Path) -> bool:
+    name = path.name.lower()
+    return not (name.startswith(_TEMPORARY_STARTS) or name.endswith(_TEMPORARY_ENDINGS))

@@ -21,6 +21,8 @@ from pipeline.inputs.records import (
 _DELIMITERS = ",;\t|"
 _NUMBER = re.compile(r"\s*[-+]?\d+([.,]\d+)?\s*")
 
+_TOTALS = {"total", "totals", "grand total"}
+
 _Row = tuple[int, list[str] | Broken]
 
 
@@ -29,6 +31,8 @@ class _Layout(NamedTuple):
     untitled: bool
     delimiter: str
     header_line: int
+    spaced: bool = False  # A space follows each separator, as in a table typed by hand.
+    doubt: str = ""
 
 
 def read_table(
@@ -45,9 +49,11 @@ def read_table(
     first_line = layout.header_line
     for _ in range(first_line - 1):
         next(lines, None)
-    rows = _rows(lines, layout.delimiter, settings.quote, limit, first_line)
+    rows = _rows(lines, layout.delimiter, settings.quote, limit, first_line, layout.spaced)
     if not layout.untitled:
         note(f"the header is taken to be line {first_line}; input.header_line overrides that.")
+    if layout.doubt:
+        note(layout.doubt)
     header = next(rows, None) if settings.header_line or not settings.columns else None
     if header is None and not settings.columns:
         return
@@ -55,9 +61,13 @@ def read_table(
     for name in settings.types:
         if name not in names:
             raise InputError(f"input.types names {name!r}, not a column. {suggestion(name, names)}")
+    header_cells = header[1] if header and len(names) > 1 else None
+    line, cells = 0, None
     for line, cells in rows:
         if isinstance(cells, Broken):
             yield line, cells
+        elif cells == header_cells:
+            note(f"line {line} repeats the header, and is passed over.")
         elif len(cells) < len(names) or any(cells[len(names) :]):
             yield (
                 line,
@@ -69,10 +79,12 @@ def read_table(
             )
         else:
             yield line, dict(zip(names, cells, strict=False))
+    if isinstance(cells, list) and cells[0].strip(" :").lower() in _TOTALS:
+        note(f"line {line} looks like a row of totals, but is read as a record.")
 
 
 def _rows(
-    lines: Iterable[str | Broken], delimiter: str, quote: str, limit: int, line: int = 1
+    lines: Iterable[str | Broken], delimiter: str, quote: str, limit: int, line: int, spaced: bool
 ) -> Iterator[_Row]:
     """The rows that are not blank. After a broken one, reading resumes on its second line."""
     source = iter(lines)
@@ -93,7 +105,12 @@ def _rows(
     quoting: Any = csv.QUOTE_MINIMAL if quote else csv.QUOTE_NONE
     while True:
         reader = csv.reader(
-            feed(), delimiter=delimiter, quotechar=quote or None, quoting=quoting, strict=True
+            feed(),
+            delimiter=delimiter,
+            quotechar=quote or None,
+            quoting=quoting,
+            skipinitialspace=spaced,
+            strict=True,
         )
         try:
             for cells in reader:
@@ -132,7 +149,8 @@ def _choose_layout(head: str, tabs: bool, settings: InputSettings) -> _Layout:
 def _layout(head: str, delimiter: str, settings: InputSettings) -> _Layout | None:
     start = settings.header_line or 1
     lines = io.StringIO(head, newline="").readlines()[start - 1 :]
-    parsed = _rows(lines[:400], delimiter, settings.quote, len(head), start)
+    spaced = _is_spaced(lines[:400], delimiter)
+    parsed = _rows(lines[:400], delimiter, settings.quote, len(head), start, spaced)
     rows = [(line, cells if isinstance(cells, list) else []) for line, cells in parsed]
     widths = Counter(len(cells) for _, cells in rows)
     width = max(widths, key=lambda each: (widths[each], each), default=0)
@@ -145,7 +163,31 @@ def _layout(head: str, delimiter: str, settings: InputSettings) -> _Layout | Non
         return None
     below = [cells for _, cells in rows[titles:]]
     fit = sum(len(cells) >= columns and not any(cells[columns:]) for cells in below) / len(below)
-    return _Layout(round(fit, 1), not titles, delimiter, rows[titles][0] if titles else start)
+    header_line = rows[titles][0] if titles else start
+    doubt = "" if settings.columns or settings.header_line else _second_header(rows[titles + 1 :])
+    return _Layout(round(fit, 1), not titles, delimiter, header_line, spaced, doubt)
+
+
+def _is_spaced(lines: list[str], delimiter: str) -> bool:
+    """Whether a space follows every separator of the header, and of the first row too."""
+    first = [line.rstrip() for line in lines if line.strip()][:2]
+    tight = re.compile(rf'{re.escape(delimiter)}[^ "{re.escape(delimiter)}]')
+    unquoted = [re.sub(r'"[^"]*"', '""', line) for line in first]
+    return bool(first) and all(
+        f"{delimiter} " in line and not tight.search(line) for line in unquoted
+    )
+
+
+def _second_header(rows: list[tuple[int, list[str]]]) -> str:
+    """A doubt about a first row that has words or units above a column of numbers."""
+    for first, *rest in zip(*(cells for _, cells in rows[:20] if cells), strict=False):
+        is_label = first.strip() and not re.search(r"\d", first)
+        if is_label and len(rest) > 2 and all(map(_NUMBER.fullmatch, rest)):
+            return (
+                f"line {rows[0][0]} has {first[:20]!r} above a column of numbers. If that line is "
+                f"not a record, set input.columns, and input.header_line = {rows[0][0]}."
+            )
+    return ""
 
 
 def _is_title(row: tuple[int, list[str]], following: tuple[int, list[str]], width: int) -> bool:
