@@ -1,10 +1,11 @@
 """`init` and `try`."""
 
 import contextlib
+import os
 import shlex
 import sys
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -54,10 +55,9 @@ def try_(
 
     settings = load_settings(flags)
     count = failed = 0
-    with contextlib.redirect_stdout(sys.stderr):
-        for tried in try_job(
-            settings, spec_from_settings(settings.job), find_sources(inputs), limit
-        ):
+    trials = try_job(settings, spec_from_settings(settings.job), find_sources(inputs), limit)
+    with contextlib.closing(trials):
+        for tried in _printing_to_stderr(trials):
             count, failed = count + 1, failed + bool(tried.steps[-1].error)
             if as_json:
                 steps = [
@@ -83,6 +83,21 @@ def try_(
         f"Tried {log.amount(count, 'record')}, of which {failed} failed. No results were written."
     )
     raise typer.Exit(int(failed > 0))
+
+
+def _printing_to_stderr(trials: Iterator[Any]) -> Iterator[Any]:
+    """By descriptor too, since a job's libraries and subprocesses know nothing of sys.stdout."""
+    with open(os.dup(1), "wb") as results:
+        while True:
+            os.dup2(2, 1)
+            try:
+                with contextlib.redirect_stdout(sys.stderr):
+                    tried = next(trials, None)
+            finally:
+                os.dup2(results.fileno(), 1)
+            if tried is None:
+                return
+            yield tried
 
 
 def _outcome(step: Any) -> str:

@@ -1,6 +1,7 @@
 """Builds the settings from the file, the environment and the flags, in rising precedence."""
 
 import contextlib
+import difflib
 import os
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,8 +12,9 @@ import msgspec
 import platformdirs
 from msgspec import Struct
 
-from pipeline.core.errors import UsageError, suggestion
+from pipeline.core.errors import UsageError
 from pipeline.core.settings import Settings, Typed
+from pipeline.core.spec import split_use
 
 SYSTEM_CONFIG = Path("/etc/pipeline/config.toml")
 URI_CREDENTIAL = "mongo-uri"
@@ -26,6 +28,7 @@ def _setting_types() -> dict[str, Any]:
             types.update({f"{name}.{inner}": each for inner, each in kind.__annotations__.items()})
         else:
             types[name] = kind
+    del types["job.folders"]
     return types
 
 
@@ -54,11 +57,16 @@ def load_settings(flags: Flags, beneath: Mapping[str, Any] | None = None) -> Set
     for name, value in (beneath or {}).items():
         typed = Typed(value) if isinstance(value, str) else value
         _assign(tree, name, typed, "the earlier run", Path.cwd())
+    folders = {}
     if file := find_config(flags):
         for name, value in _flatten(_read_toml(file)):
             _assign(tree, name, value, str(file), file.parent)
+            if name == "job.use" or name.startswith("job.options."):
+                folders[name.removeprefix("job.")] = str(file.parent)
     for name, value, source in (*_from_environment(), *_from_flags(flags)):
         _assign(tree, name, value, source, Path.cwd())
+        folders.pop(name.removeprefix("job."), None)
+    tree.setdefault("job", {})["folders"] = folders
     if not tree.get("state_dir"):
         tree["state_dir"] = platformdirs.user_state_dir("pipeline")
     return msgspec.convert(tree, Settings)
@@ -67,6 +75,7 @@ def load_settings(flags: Flags, beneath: Mapping[str, Any] | None = None) -> Set
 def job_settings(settings: Settings) -> dict[str, Any]:
     """Which job ran and where its results went, by dotted names, without the URI."""
     job = {name: value for name, value in msgspec.structs.asdict(settings.job).items() if value}
+    job.pop("folders", None)
     return {**dict(_flatten({"job": job})), "mongo.database": settings.mongo.database}
 
 
@@ -162,7 +171,10 @@ def _pairs(given: Sequence[str] | Mapping[str, Any] | None, flag: str) -> Iterat
 def _assign(tree: dict[str, Any], name: str, value: Any, source: str, folder: Path) -> None:
     table = next((table for table in _TABLES if name.startswith(f"{table}.")), None)
     if table is None and name not in SETTING_TYPES:
-        hint = suggestion(name, SETTING_TYPES)
+        last = name.rpartition(".")[2].lower()
+        misplaced = [known for known in SETTING_TYPES if known.rpartition(".")[2] == last]
+        near = difflib.get_close_matches(name.lower(), misplaced or SETTING_TYPES, 1, 0)
+        hint = f"Did you mean {near[0]!r}?"
         raise UsageError(f"Unknown setting {name!r} in {source}. {hint}")
     path = [*table.split("."), name[len(table) + 1 :]] if table else name.split(".")
     if table != "job.options":  # Options get their types from the job.
@@ -171,7 +183,7 @@ def _assign(tree: dict[str, Any], name: str, value: Any, source: str, folder: Pa
         raise UsageError(f'mongo.uri is empty in {source}. Give a URI or "private", or unset it.')
     if name == "state_dir" and value:
         value = str(folder / Path(value).expanduser())
-    if name == "job.use" and value and value.partition(":")[0].endswith(".py"):
+    if name == "job.use" and value and split_use(value)[0].endswith(".py"):
         value = os.path.normpath(folder / Path(value).expanduser())
     for section in path[:-1]:
         tree = tree.setdefault(section, {})

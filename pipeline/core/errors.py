@@ -93,6 +93,7 @@ def _storable(text: str) -> str:
 def suggestion(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest choice, or lists them if none is near."""
     choices = list(choices)
-    if near := difflib.get_close_matches(word, choices, n=1):
-        return f"Did you mean {near[0]!r}?"
+    folded = {choice.lower(): choice for choice in choices}
+    if near := difflib.get_close_matches(word.lower(), folded, n=1):
+        return f"Did you mean {folded[near[0]]!r}?"
     return f"Choose from: {', '.join(choices[:30])}." if choices else "There are none."

@@ -1,6 +1,5 @@
 """Imports a job, applies the user's settings to it, and checks it for the usual mistakes."""
 
-import difflib
 import hashlib
 import importlib
 import inspect
@@ -16,6 +15,7 @@ from pipeline.core.config import convert
 from pipeline.core.errors import PipelineError, UsageError, describe, suggestion, user_traceback
 from pipeline.core.identity import job_salt
 from pipeline.core.job import HOOKS, Job
+from pipeline.core.mistakes import check_attributes, check_hooks, check_spelling
 from pipeline.core.settings import Typed
 from pipeline.core.shipping import unship
 from pipeline.core.spec import JobInfo, JobSpec
@@ -44,10 +44,12 @@ class LoadedJob:
         return job
 
     def info(self, job: Job) -> JobInfo:
-        _check_hooks(job)
+        check_spelling(job, [*_OWN], _option_types(job))
+        check_hooks(job)
         own = {name: _own_attribute(job, name, kind) for name, kind in _OWN.items()}
-        _check_attributes(job)
+        check_attributes(job)
         options = {name: getattr(job, name) for name in _option_types(job) if hasattr(job, name)}
+        options |= _converted_options(job, self._spec.overrides.options)  # Paths as written.
         return JobInfo(
             **own,
             hooks=job._hooks(),
@@ -84,7 +86,8 @@ class LoadedJob:
         job = found if isinstance(found, Job) else found.__new__(found)
         given = {name: getattr(overrides, name) for name in ("name", "collection", "key", "merge")}
         given = {name: value for name, value in given.items() if value is not None}
-        given |= _converted_options(job, overrides.options)
+        for name, value in _converted_options(job, overrides.options).items():
+            given[name] = _located(value, overrides.folders.get(f"options.{name}"))
         vars(job).update(given)
         if job is not found:
             type(job).__init__(job)  # After the options are set, so that it can use them.
@@ -182,59 +185,17 @@ def _converted_options(job: Job, given: dict[str, Any]) -> dict[str, Any]:
     return converted
 
 
+def _located(value: Any, folder: str | None) -> Any:
+    """A path in the config file is relative to that file. Text is a path if it starts like one."""
+    if folder and isinstance(value, Path):
+        return folder / value.expanduser()
+    if folder and isinstance(value, str) and value.startswith(("./", "../")):
+        return str(Path(folder, value))
+    return value
+
+
 def _own_attribute(job: Job, name: str, kind: Any) -> Any:
     try:
         return msgspec.convert(getattr(job, name), kind)
     except msgspec.ValidationError as error:
         raise UsageError(f"The job's {name} cannot be {getattr(job, name)!r}: {error}.") from None
-
-
-def _check_attributes(job: Job) -> None:
-    if "." in job.name or "\0" in job.name or job.name.startswith("$"):
-        raise UsageError(f"The job's name {job.name!r} cannot hold a dot or start with $.")
-    name = job.collection
-    if "$" in name or "\0" in name or "" in name.split(".") or name.startswith("system."):
-        raise UsageError(f"MongoDB does not allow a collection named {name!r}. Choose another.")
-    if job.key is not None and not (job.key and all(job.key)):
-        raise UsageError("The job's key is empty. Name a field, or leave it out.")
-    if job.merge and inspect.isgeneratorfunction(job.preprocess):
-        raise UsageError("Parts cannot merge. Turn merge off, or return one item from preprocess.")
-
-
-def _check_hooks(job: Job) -> None:
-    hooks = job._hooks()
-    methods = [
-        (name, value)
-        for owner in type(job).__mro__
-        if owner is not Job
-        for name, value in vars(owner).items()
-        if inspect.isfunction(value)
-    ]
-    used = {name for _, method in methods for name in _names_in(method.__code__)}
-    for name, _ in methods:
-        near = difflib.get_close_matches(name.lower(), HOOKS, n=1, cutoff=0.8)
-        if (
-            near
-            and name not in HOOKS
-            and near[0] not in hooks
-            and name not in used
-            and not name.startswith("_")
-        ):
-            raise UsageError(
-                f"The job defines {name}, which nothing calls. Did you mean the hook {near[0]}? "
-                f"If it is a helper, call it _{name}."
-            )
-    for hook in hooks:
-        expected = list(inspect.signature(getattr(Job, hook)).parameters)
-        method = getattr(job, hook)
-        try:
-            inspect.signature(method).bind(*expected[1:])
-        except TypeError:
-            raise UsageError(f"Define the hook as {hook}({', '.join(expected)}).") from None
-        if inspect.iscoroutinefunction(method):
-            raise UsageError(f"The hook {hook} is async. Define it with a plain def.")
-
-
-def _names_in(code: types.CodeType) -> set[str]:
-    inner = (_names_in(each) for each in code.co_consts if isinstance(each, types.CodeType))
-    return set(code.co_names).union(*inner)

@@ -6,7 +6,10 @@ import re
 import sys
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_URI_PASSWORD = re.compile(r"(mongodb(?:\+srv)?://[^:/@\s]*):\S*@")
+# A password may hold spaces and @ unescaped, and a user's name @. Digits alone may be a port.
+_URI_PASSWORD = re.compile(
+    r"(?i)(mongodb(?:\+srv)?://[^:/\s]*):(?:(?!\d+\b)(?:(?!://).)*@(?:\S*@)?|\S*@)"
+)
 _URI_SECRET = re.compile(r"(?i)([?&;]\w*(?:password|properties)=)[^&;\s]*")
 
 

@@ -25,6 +25,8 @@ class JobSettings(Struct, frozen=True):
     key: str | list[str] | None = None
     merge: bool | Literal["upsert"] | None = None
     options: dict[str, Any] = field(default_factory=dict)
+    # Not a setting: the config file's folder, for `use` and each `options.NAME` that it gave.
+    folders: dict[str, str] = field(default_factory=dict)
 
 
 class MongoSettings(Struct, frozen=True):

@@ -58,13 +58,19 @@ class JobInfo(Struct, frozen=True):
         return ["preprocess", *(stage for stage in ("lookup", "infer") if stage in self.hooks)]
 
 
+def split_use(use: str) -> tuple[str, str]:
+    """The file or module, and the name after it. A folder's own name may hold a colon."""
+    place, colon, attribute = use.rpartition(":")
+    return (place, attribute) if colon and not use.endswith(".py") else (use, "")
+
+
 def spec_from_settings(job: JobSettings) -> JobSpec:
     if not job.use:
         raise UsageError(
             "No job is chosen. Pass --job embed, --job classify or --job FILE.py, "
             "or set job.use in config.toml. `pipeline init DIR` writes a starter."
         )
-    place, _, attribute = BUILT_IN.get(job.use, job.use).partition(":")
+    place, attribute = split_use(BUILT_IN.get(job.use, job.use))
     if place.endswith(".py"):
         file = Path(place)
         try:
@@ -78,7 +84,8 @@ def spec_from_settings(job: JobSettings) -> JobSpec:
             f"Unknown job {job.use!r}. {suggestion(job.use, BUILT_IN)} "
             "Name a job of your own as FILE.py, FILE.py:NAME or MODULE:NAME."
         )
-    return JobSpec(job, [] if job.use in BUILT_IN else [os.getcwd()], place, attribute)
+    search_path = [] if job.use in BUILT_IN else [job.folders.get("use", os.getcwd()), os.getcwd()]
+    return JobSpec(job, search_path, place, attribute)
 
 
 def spec_from_object(job: Any, overrides: JobSettings) -> JobSpec:

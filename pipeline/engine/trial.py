@@ -6,7 +6,7 @@ import itertools
 import os
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import Any
 
@@ -53,7 +53,9 @@ class Tried(Struct):
     steps: list[Step] = field(default_factory=list)
 
 
-def try_job(settings: Settings, spec: JobSpec, inputs: list[Source], limit: int) -> Iterator[Tried]:
+def try_job(
+    settings: Settings, spec: JobSpec, inputs: list[Source], limit: int
+) -> Generator[Tried, None, None]:
     with contextlib.ExitStack() as stack:
         trial = _Trial(settings, spec, stack)
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -86,7 +88,7 @@ class _Trial:
             self._db = connect(stack.enter_context(mongo_settings(settings)))
             stack.callback(self._db.client.close)
             self._must("setup_db failed", lambda: job.setup_db(self._db))
-        job._prepare()
+        self._must("The job would not start", job._prepare)
         if "infer" in info.hooks:
             self._must("The model would not load", lambda: self._load_model(settings, stack))
 
@@ -116,7 +118,7 @@ class _Trial:
                 seconds = time.perf_counter() - started
                 # A copy, since the next hook may change it, and to find what cannot be pickled.
                 tried.steps.append(Step(stage, seconds, unship(pickled(value))))
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 self._raise_if_not_the_records(error)
                 seconds = time.perf_counter() - started
                 tried.steps.append(
@@ -166,12 +168,12 @@ class _Trial:
     def _must(self, what: str, action: Callable[[], None]) -> None:
         try:
             action()
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             self._raise_if_not_the_records(error)
             raise CannotFinish(f"{what}: {describe(error)}\n{user_traceback(error)}") from None
 
     @staticmethod
-    def _raise_if_not_the_records(error: Exception) -> None:
+    def _raise_if_not_the_records(error: BaseException) -> None:
         if isinstance(error, bdb.BdbQuit):
             raise KeyboardInterrupt from None
         if is_outage(error):
