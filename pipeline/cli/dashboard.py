@@ -1,7 +1,7 @@
 """`status` for people."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import PurePath
 from typing import Any
 
@@ -15,6 +15,7 @@ from pipeline.core import log
 from pipeline.core.summary import COUNTS
 
 _WIDE = 76
+_ALL_SHARES = 50
 _LISTED = 8
 _COLOURS = {
     "queued": "yellow",
@@ -26,106 +27,143 @@ _COLOURS = {
 
 
 def display(read: Callable[[], dict[str, Any]], watch: bool) -> None:
-    console = Console(markup=False, highlight=False)
+    console = Console(markup=False, highlight=False, emoji=False)
     if watch and console.is_terminal:
         with Live(console=console, screen=True, auto_refresh=False) as live:
             while True:
-                live.update(_view(read(), console.width), refresh=True)
+                live.update(_fitted(read(), console), refresh=True)
                 time.sleep(0.5)
-    console.print(_view(read(), console.width))
+    console.print(view(read(), console.width))
     while watch:
         time.sleep(2)
-        console.print("", _view(read(), console.width))
+        console.print("", view(read(), console.width))
 
 
-def _view(status: dict[str, Any], width: int) -> Group:
-    daemon, wide = status["daemon"], width >= _WIDE
-    up = f"up (process {daemon['pid']}), running {daemon['job']} into {daemon['collection']}"
-    parts: list[Any] = [
-        Text.assemble(
-            "Daemon: ",
-            (log.printable(up), "green") if daemon["running"] else ("not running", "red"),
-        ),
-        f"Backlog: {log.amount(status['backlog'], 'submission')}"
-        + (
-            f", the oldest from {log.duration(status['oldest_waiting_seconds'])} ago"
-            if status["backlog"]
-            else ""
-        ),
-    ]
-    if status["open_failures"]:
-        parts.append(f"Open failures: {status['open_failures']:,}")
-    if status["waiting_for"]:
-        parts.append(Text(log.printable(f"Waiting for {status['waiting_for']}"), "yellow"))
+def _fitted(status: dict[str, Any], console: Console) -> Group:
+    """On a low screen the history gives way, from its old end."""
+    whole = view(status, console.width)
+    excess = len(console.render_lines(whole)) - console.height
+    listed = min(_LISTED, len(status["submissions"]) + len(status["runs"])) - excess
+    return view(status, console.width, max(1, listed)) if excess > 0 else whole
+
+
+def view(status: dict[str, Any], width: int, listed: int = _LISTED) -> Group:
     entries = sorted(status["submissions"] + status["runs"], key=lambda entry: entry["id"])
     running = [entry for entry in entries if entry["state"] == "running"]
+    parts: list[Any] = [*_headlines(status)]
     for entry in running[:1]:
-        finished = sum(entry[name] for name in COUNTS[1:])
-        left = (
-            f", about {log.duration(status['seconds_left'])} left" if status["seconds_left"] else ""
-        )
-        rate = f"{status['records_per_second']:,.0f} a second"
-        bar = Table.grid()
-        bar.add_row(ProgressBar(max(1, entry["records"]), finished, min(width, _WIDE)))
-        parts += ["", f"{finished:,} of {entry['records']:,} records, {rate}{left}", bar]
+        parts += ["", *_progress(status, entry, width)]
     if status["stages"]:
-        parts += ["", _stages(status, wide)]
-    for device in status["devices"]:
-        total = device["memory_total_bytes"]
-        memory = (
-            f", {log.size(total - device['memory_free_bytes'])} of {log.size(total)} used"
-            if total
-            else ""
-        )
-        streams = log.amount(device["streams"], "stream")
-        parts.append(f"{device['name']}: batches of {device['batch_size']:,}, {streams}{memory}")
+        parts += ["", _stages(status, width >= _ALL_SHARES, bool(running))]
+    parts += map(_device, status["devices"])
     if status["bottleneck"]:
         parts.append(f"Bottleneck{'' if running else ' of the latest run'}: {status['bottleneck']}")
     if entries:
-        listed = [each for each in running if each not in entries[-_LISTED:]] + entries[-_LISTED:]
-        parts += ["", _history(listed, wide)]
+        others = [entry for entry in entries if entry["state"] != "running"]
+        shown = running + others[max(0, len(entries) - listed) :]
+        parts += ["", _history(sorted(shown, key=lambda entry: entry["id"]), width)]
     return Group(*parts)
 
 
+def _line(text: str, style: str = "") -> Text:
+    return Text(
+        " ".join(log.printable(text).encode(errors="backslashreplace").decode().split()), style
+    )
+
+
+def _headlines(status: dict[str, Any]) -> Iterator[Text]:
+    daemon, submissions = status["daemon"], status["submissions"]
+    if daemon["running"]:
+        up = f"up (process {daemon['pid']}), {daemon['job']} into {daemon['collection']}"
+        yield Text("Daemon: ") + _line(up, "green")
+        if daemon["activity"] and not status["waiting_for"]:
+            yield _line(f"Now: {daemon['activity']}")
+        if daemon["reload_error"]:
+            yield _line(f"The last reload failed: {daemon['reload_error'].splitlines()[0]}", "red")
+        for entry in [each for each in submissions if each["unserved"]][:1]:
+            yield _line(f"Submission {entry['id']} is for a job that no daemon runs.", "yellow")
+    else:
+        yield Text("Daemon: ") + _line("not running", "red")
+    if status["waiting_for"]:
+        yield _line(f"Waiting for {status['waiting_for']}", "yellow")
+    if status["backlog"]:
+        age = log.duration(status["oldest_waiting_seconds"])
+        yield _line(f"Backlog: {log.amount(status['backlog'], 'submission')}, oldest {age}")
+    else:
+        yield _line("Backlog: none")
+    if status["last_success_seconds"] is not None:
+        yield _line(f"Last success: {log.duration(status['last_success_seconds'])} ago")
+    if status["open_failures"]:
+        yield _line(f"Open failures: {log.amount(status['open_failures'], 'record')}", "red")
+
+
+def _progress(status: dict[str, Any], entry: dict[str, Any], width: int) -> Iterator[Any]:
+    if not entry["records"]:
+        yield "Reading the input"
+        return
+    finished = sum(entry[name] for name in COUNTS[1:])
+    left = f", {log.duration(status['seconds_left'])} left" if status["seconds_left"] else ""
+    rate = f"{status['records_per_second']:,.0f}/s"
+    yield f"{finished:,} of {entry['records']:,} records, {rate}{left}"
+    bar = Table.grid()
+    bar.add_row(ProgressBar(entry["records"], finished, min(width, _WIDE)))
+    yield bar
+
+
+def _device(device: dict[str, Any]) -> Text:
+    """A consumer has no figures before its first batch."""
+    facts, total = ["no batch yet"], device["memory_total_bytes"]
+    if device["batch_size"]:
+        facts = [f"batches of {device['batch_size']:,}", log.amount(device["streams"], "stream")]
+        if total:
+            used = total - device["memory_free_bytes"]
+            facts.append(f"{log.size(used)} of {log.size(total)} used")
+    return _line(f"{device['name']}: {', '.join(facts)}")
+
+
 def _table(*names: str, left: tuple[str, ...]) -> Table:
-    table = Table(box=None, pad_edge=False, padding=(0, 1, 0, 0))
+    table = Table(box=None, pad_edge=False, padding=(0, 1))
     for name in names:
         table.add_column(name, justify="left" if name in left else "right", no_wrap=True)
     return table
 
 
-def _stages(status: dict[str, Any], wide: bool) -> Table:
+def _stages(status: dict[str, Any], wide: bool, running: bool) -> Table:
     shares = ("busy", "starved", "blocked", "queue_fill") if wide else ("busy", "queue_fill")
     table = _table(
         "stage", "workers", *(name.removesuffix("_fill") for name in shares), left=("stage",)
     )
     for stage in status["stages"]:
-        style = "bold" if stage["name"] == status["bottleneck"] else None
         table.add_row(
             stage["name"],
             str(stage["workers"]),
             *(f"{stage[name]:.0%}" for name in shares),
-            style=style,
+            style="bold" if running and stage["name"] == status["bottleneck"] else None,
         )
     return table
 
 
-def _history(entries: list[dict[str, Any]], wide: bool) -> Table:
+def _history(entries: list[dict[str, Any]], width: int) -> Table:
+    wide = width >= _WIDE
     counts = ("records", "stored", "unchanged", "failed") if wide else ("records", "failed")
-    table = _table(
-        "id", "state", *counts, *(("age", "input") if wide else ()), left=("state", "input")
-    )
-    for entry in entries:
-        names = " ".join(PurePath(name).name for name in entry["inputs"])
-        more = (
-            log.duration(time.time() - entry["created"]),
-            " ".join(log.printable(names).split())[:24],
-        )
-        state = Text(entry["state"], _COLOURS[entry["state"]])
-        table.add_row(
-            str(entry["id"]),
-            state,
-            *(f"{entry[name]:,}" for name in counts),
-            *(more if wide else ()),
-        )
+    names = ["id", "state", *counts, *["age"] * wide]
+    rows = [
+        [
+            Text(str(entry["id"])),
+            Text(entry["state"], _COLOURS[entry["state"]]),
+            *(Text(f"{entry[name]:,}") for name in counts),
+            *[Text(log.duration(time.time() - entry["created"]))] * wide,
+        ]
+        for entry in entries
+    ]
+    # The input's name gets what is left, so that no figure is ever cut short for it.
+    room = width - sum(2 + max(map(len, column)) for column in zip(names, *rows, strict=True))
+    if wide and room >= len("input"):
+        names.append("input")
+        for row, entry in zip(rows, entries, strict=True):
+            row.append(_line(" ".join(PurePath(name).name for name in entry["inputs"])))
+            row[-1].truncate(room, overflow="ellipsis")
+    table = _table(*names, left=("state", "input"))
+    for row in rows:
+        table.add_row(*row)
     return table

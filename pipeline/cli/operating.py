@@ -62,9 +62,7 @@ def install_service(
             f"The service needs a config file. Write {SYSTEM_CONFIG}, or pass --config."
         )
     settings = load_settings(flags, beneath={"state_dir": units.STATE_DIR})
-    setup = units.Installation(
-        [sys.executable, "-P", "-m", "pipeline"], str(config), settings.state_dir
-    )
+    setup = units.Installation(units.command_for(sys.executable), str(config), settings.state_dir)
     setup = setup._replace(
         input=os.path.abspath(input or setup.input), feeder=cron_user or setup.feeder
     )

@@ -33,12 +33,17 @@ def submit(
     from pipeline.inputs.sources import find_sources
     from pipeline.state import spool
     from pipeline.state.ledger import Request
+    from pipeline.state.presence import present, serves, tuning_of
 
     settings = load_settings(flags)
-    if flags.option or flags.key:
-        log.warn("the daemon's own options and key apply to a submission, not those given here.")
     request = Request(find_sources(inputs), settings.input, _addressee(settings.job), force=force)
     with open_ledger(settings) as ledger:
+        daemons = [who for who in present(ledger.state) if serves(who, request.job)]
+        differs = any(who["tuning"] != tuning_of(settings.job) for who in daemons)
+        if differs and (flags.option or flags.key):
+            log.warn(
+                "the daemon's own options and key apply to a submission, not those given here."
+            )
         _queued(ledger, spool.submit(ledger, request), wait, timeout, as_json)
 
 
@@ -58,11 +63,11 @@ def retry(
     settings = load_settings(flags)
     with open_ledger(settings) as ledger:
         entry = ledger.get(id) if id else ledger.latest()
-        if entry and entry.state == "failed" and entry.request.snapshot:
+        # An input that could not be read is tried again only when it is named.
+        whole = entry and entry.state == "failed" and (id or entry.exit_status != 2)
+        if entry and whole and entry.request.snapshot:
             snapshot = spool.snapshot_folder(ledger.state, entry.request)
-            # Once later input has run, this input would bring old data back.
-            if snapshot.exists() and not ledger.entries("started > ?", entry.started):
-                ledger.requeue(entry.id)
+            if snapshot.exists() and ledger.revive(entry.id):
                 return _queued(ledger, entry.id, wait, timeout, as_json)
             if snapshot.exists():
                 log.say(
@@ -104,8 +109,10 @@ def _addressee(job: Any) -> Any:
 
 
 def _queued(ledger: Any, id: int, wait: bool, timeout: float | None, as_json: bool) -> None:
+    from pipeline.state.doorbell import ring
     from pipeline.state.presence import present, serves
 
+    ring(ledger.state)
     job = ledger.get(id).request.job
     if not any(serves(who, job) for who in present(ledger.state)):
         log.warn(

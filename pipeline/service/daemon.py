@@ -2,23 +2,22 @@
 
 import contextlib
 import signal
-import sqlite3
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
-
-from msgspec.structs import replace
 
 from pipeline.core import log
 from pipeline.core.config import Flags, load_settings
 from pipeline.core.errors import InputError, PipelineError, StoppedEarly, UsageError
-from pipeline.core.settings import Settings
+from pipeline.core.settings import JobSettings, Settings
 from pipeline.core.spec import spec_from_settings
 from pipeline.engine.report import figures
 from pipeline.engine.run import Run, prepared
 from pipeline.engine.session import Session
+from pipeline.service import backlog
 from pipeline.service.notify import Notifier
 from pipeline.state import spool
+from pipeline.state.doorbell import Doorbell
 from pipeline.state.folder import StateFolder, explaining_disks
 from pipeline.state.ledger import Entry, Ledger
 from pipeline.state.presence import Presence, target_of
@@ -39,8 +38,10 @@ class Daemon:
         self._stop_signal = 0
         self._reload_asked = False
         self._status = "Starting"
+        self._reload_error: str | None = None
+        self._candidate: Session | None = None  # The reloaded job, until it takes over.
         self._metrics: Any = None
-        self._setting_up: Any = None
+        self._setting_up: Iterator[None] | None = None
 
     def serve(self) -> int:
         """Returns the exit status."""
@@ -50,10 +51,16 @@ class Daemon:
             stack.enter_context(contextlib.suppress(_Stopped))
             self._state = StateFolder(settings.state_dir)
             self._ledger = stack.enter_context(contextlib.closing(Ledger(self._state)))
+            spool.sweep(self._ledger, settings.daemon.keep_days)
             self._session = self._import(settings)
+            with contextlib.ExitStack() as undo:
+                undo.callback(self._session.close)
+                self._presence = Presence(self._state, settings, self._session.info, "daemon")
+                undo.pop_all()
             stack.callback(self._close)
-            self._presence: Presence | None = None
-            self._presence = Presence(self._state, settings, self._session.info, "daemon")
+            self._doorbell = Doorbell(self._state, self._presence.target)
+            stack.callback(self._doorbell.close)
+            stack.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(self._doorbell.descriptor))
             self._serve_metrics(settings)
             self._warm(self._session)
             self._notifier.ready()
@@ -84,10 +91,12 @@ class Daemon:
 
     def _close(self) -> None:
         self._notifier.stopping()
+        if self._candidate:
+            self._candidate.close()
         self._session.close()
-        for held in (self._presence, self._metrics):
-            if held:
-                held.close()
+        self._presence.close()
+        if self._metrics:
+            self._metrics.close()
 
     def _drive(self, steps: Iterable[None]) -> None:
         for _ in steps:
@@ -97,6 +106,16 @@ class Daemon:
         self._notifier.beat(self._status)
         if self._stop_signal:
             raise _Stopped
+
+    def _show(self, status: str) -> None:
+        """Between submissions: tell systemd and `status` what we are doing."""
+        if self._reload_error:
+            status += ". The last reload failed"
+        if status != self._status:
+            self._status = status
+            self._notifier.hurry()
+        self._presence.note(reload_error=self._reload_error)
+        self._presence.publish({"activity": status, **figures(self._session.supervisor)})
 
     def _import(self, settings: Settings) -> Session:
         session = Session(settings, spec_from_settings(settings.job))
@@ -115,7 +134,7 @@ class Daemon:
         supervisor = session.supervisor
         session.announce()
         supervisor.keep_warm = True
-        self._status = "Loading the model"
+        self._show("Loading the model" if supervisor.devices else "Starting the workers")
         setting_up = prepared(session)
         for _ in setting_up:
             self._beat()
@@ -128,80 +147,79 @@ class Daemon:
             self._beat()
 
     def _work(self) -> None:
-        swept_at = published_at = 0.0
+        sweep_at = 0.0
         while True:
-            assert self._presence is not None
-            self._status = self._waiting_status() or "Idle"
             self._beat()
-            if self._reload_asked and (candidate := self._reloaded()):
+            self._consider_reload()
+            if self._candidate:
+                candidate, self._candidate = self._candidate, None
                 self._switch_to(candidate)
-            if time.monotonic() - swept_at > _SWEEP_SECONDS:
-                swept_at = time.monotonic()
-                spool.sweep(self._ledger, self._session.settings.daemon.keep_days)
-            if time.monotonic() - published_at > 2:
-                published_at = time.monotonic()
-                self._presence.publish(figures(self._session.supervisor))
+            if time.monotonic() > sweep_at:
+                keep_days = self._session.settings.daemon.keep_days
+                spool.sweep(self._ledger, keep_days)
+                keep_seconds = max(keep_days * 86400, spool.SHORTEST_KEEP_SECONDS)
+                sweep_at = time.monotonic() + min(keep_seconds, _SWEEP_SECONDS)
             if self._setting_up:
+                self._show(self._waiting_status() or "Setting up the database")
                 if next(self._setting_up, True):
-                    self._setting_up, published_at = None, 0.0
-            elif entry := next(iter(self._backlog()), None):
-                self._work_on(entry, self._presence)
-                swept_at = published_at = 0.0
+                    self._setting_up = None
+            elif entry := backlog.claim_next(self._ledger, self._presence):
+                self._work_on(entry)
+                sweep_at = 0.0
             else:
-                self._session.step(_POLL_SECONDS)
+                self._idle()
+
+    def _idle(self) -> None:
+        supervisor = self._session.supervisor
+        self._session.step(0 if supervisor.is_ready else _POLL_SECONDS)
+        self._show(self._waiting_status() or ("Idle" if supervisor.is_ready else "Warming up"))
+        self._beat()
+        if supervisor.is_ready and not self._reload_asked:
+            self._doorbell.wait(self._notifier.beat_seconds)
 
     def _waiting_status(self) -> str | None:
         reason = self._session.supervisor.waits.reason
         return reason and f"Waiting for {reason}"
 
-    def _backlog(self) -> list[Entry]:
-        assert self._presence is not None
-        unfinished = (each for each in self._ledger.unfinished() if each.kind == "submission")
-        return [each for each in unfinished if self._presence.serves(each.request.job)]
-
-    def _work_on(self, entry: Entry, presence: Presence) -> None:
+    def _work_on(self, entry: Entry) -> None:
         ledger = self._ledger
-        if not ledger.start(entry.id, presence.target):
-            return
-        names = ", ".join(source.name for source in entry.request.sources[:3]) or "failed records"
-        log.say(f"Submission {entry.id} {'resumes' if entry.started else 'starts'}: {names}")
-        run, candidate = Run(self._session, ledger, presence, entry), None
+        names = [source.name for source in entry.request.sources]
+        what = ", ".join(names[:3]) + f" and {len(names) - 3:,} more" * (len(names) > 3)
+        what = "failed records" if entry.request.retry is not None else what or "no files"
+        log.say(f"Submission {entry.id} {'resumes' if entry.started else 'starts'}: {what}")
+        self._show(f"Submission {entry.id}")
+        run = Run(self._session, ledger, self._presence, entry)
         try:
-            candidate = self._follow(run)
+            self._follow(run)
             ledger.save_progress(entry.id, run.summary)
             if not run.complete:
                 ledger.requeue(entry.id)
             elif ledger.finish(entry.id, "done", int(run.summary.failed > 0)):
-                log.say(f"Submission {entry.id} is done. {run.summary} {run.summary.verdict}")
+                verdict = f" {run.summary.verdict}" if run.summary.stored else ""
+                tell = log.warn if run.summary.failed else log.say
+                tell(f"Submission {entry.id} is done. {run.summary}{verdict}")
         except (InputError, StoppedEarly) as error:
             ledger.save_progress(entry.id, run.summary)
-            ledger.finish(entry.id, "failed", error.exit_status, log.hide_passwords(str(error)))
-            log.complain(f"Submission {entry.id} failed. {error}")
-        except BaseException:
-            with contextlib.suppress(sqlite3.Error):
+            backlog.fail(ledger, entry, error.exit_status, str(error))
+        except (PipelineError, _Stopped):
+            # These would befall any submission, but it may be this one that fills the disk.
+            if not self._state.is_full():
                 ledger.requeue(entry.id)
             raise
-        try:
-            self._let_go()
-        except BaseException:
-            if candidate:
-                candidate.close()
-            raise
+        self._let_go()
         run.clean_up()
-        if candidate:
-            self._switch_to(candidate)
 
-    def _follow(self, run: Run) -> Session | None:
-        """Until it ends or must give way. Returns the reloaded job, if that is why."""
-        candidate, deadline, polled_at = None, None, time.monotonic()
+    def _follow(self, run: Run) -> None:
+        """Until it ends, or must give way to a stop, a reload or its cancellation."""
+        deadline, polled_at, acquitted = None, time.monotonic(), False
         with contextlib.closing(run.steps()) as steps:
             for _ in steps:
                 now, summary = time.monotonic(), run.summary
                 progress = f"Submission {run.entry.id}: {summary.finished:,} of {summary.records:,}"
                 self._notifier.beat(self._waiting_status() or progress)
-                if self._reload_asked and not candidate and not self._stop_signal:
-                    candidate = self._reloaded()
-                if deadline is None and (self._stop_signal or candidate):
+                if not self._stop_signal:
+                    self._consider_reload()
+                if deadline is None and (self._stop_signal or self._candidate):
                     if self._stop_signal:
                         self._notifier.stopping()
                     deadline = now + _WIND_DOWN_SECONDS if run.wind_down() else now
@@ -209,17 +227,19 @@ class Daemon:
                     break
                 if now - polled_at > _POLL_SECONDS:
                     polled_at = now
+                    if summary.stored and not acquitted:
+                        acquitted = True
+                        self._ledger.acquit(run.entry.id)
                     if self._ledger.get(run.entry.id).state == "cancelled":
                         log.say(f"Submission {run.entry.id} was cancelled.")
                         break
-        return candidate
 
     def _let_go(self) -> None:
         """Leave nothing of one submission in the workers when the next one starts."""
         supervisor = self._session.supervisor
         supervisor.abandon(everything=True)
         while supervisor.flow.has_work and not self._reload_asked:
-            self._status = self._waiting_status() or "Finishing the work under way"
+            self._show(self._waiting_status() or "Finishing the work under way")
             self._beat()
             self._session.step()
         if supervisor.flow.has_work:
@@ -233,8 +253,10 @@ class Daemon:
             session.step()
             self._beat()
 
-    def _reloaded(self) -> Session | None:
-        """The config and the job as they are on disk now, if they are sound."""
+    def _consider_reload(self) -> None:
+        """If asked to, import the config and the job as they are on disk now."""
+        if not self._reload_asked or self._candidate:
+            return
         self._reload_asked = False
         self._notifier.reloading()
         try:
@@ -242,18 +264,19 @@ class Daemon:
             for name in ("state_dir", "engine", "ray"):
                 if getattr(settings, name) != getattr(self._session.settings, name):
                     raise UsageError(f"A change of {name} takes a restart.")
-            return self._import(settings)
+            self._candidate = self._import(settings)
         except PipelineError as error:
             self._reload_failed(error)
-            return None
 
     def _reload_failed(self, error: PipelineError) -> None:
         log.complain(f"The reload failed, so the old config and job keep running. {error}")
+        self._reload_error = log.hide_passwords(str(error))
+        self._presence.note(reload_error=self._reload_error)
         self._notifier.ready()
 
     def _switch_to(self, new: Session) -> None:
-        old, presence, backlog = self._session, self._presence, self._backlog()
-        assert presence is not None
+        old, presence = self._session, self._presence
+        waiting = list(backlog.backlog(self._ledger, presence))
         dismissed = False
         try:
             if target_of(new.settings, new.info) != presence.target:
@@ -275,13 +298,14 @@ class Daemon:
             return
         self._session = new
         old.close()
-        if presence is not self._presence and self._presence:
+        if presence is not self._presence:
             self._presence.close()
         self._presence = presence
         presence.describe(new.settings, new.info)
-        for entry in backlog:
-            job = replace(entry.request.job, use=new.settings.job.use, name=None, collection=None)
-            self._ledger.readdress(entry, job)
+        self._reload_error = None
+        for entry in waiting:
+            if not presence.serves(entry.request.job):
+                self._ledger.readdress(entry, JobSettings(use=new.settings.job.use))
         self._notifier.ready()
         log.say("Reloaded.")
 

@@ -66,6 +66,8 @@ class Metrics(Collector):
         yield GaugeMetricFamily(
             "pipeline_waiting", "1 while waiting for MongoDB or a GPU.", waiting
         )
+        stale = status["daemon"]["reload_error"] is not None
+        yield GaugeMetricFamily("pipeline_reload_failed", "1 if the last reload failed.", stale)
         stages, devices = status["stages"], status["devices"]
         for key, (name, text) in _BY_STAGE.items():
             yield _labelled(name, text, "stage", ((each["name"], each[key]) for each in stages))
@@ -80,7 +82,8 @@ class Metrics(Collector):
             for each in ("queued", "running", "done", "failed", "cancelled")
         )
         yield _labelled("submissions", "Submissions within keep_days.", "state", tally)
-        started = [each for each in status["submissions"] if each["state"] != "queued"]
+        started = [each for each in status["submissions"] if each["started"]]
+        started.sort(key=lambda each: each["started"])
         counts = ((name, each[name]) for each in started[-1:] for name in COUNTS)
         yield _labelled(
             "submission_records", "Of the running or the latest submission.", "count", counts

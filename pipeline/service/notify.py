@@ -13,13 +13,18 @@ class Notifier:
         address = os.environ.get("NOTIFY_SOCKET", "")
         self._address = "\0" + address[1:] if address.startswith("@") else address
         watchdog_seconds = int(os.environ.get("WATCHDOG_USEC", 0)) / 1e6
-        self._beat_seconds = min(2.0, watchdog_seconds / 4 or 2.0)
+        self.beat_seconds = min(2.0, watchdog_seconds / 4 or 2.0)
         self._beat_at = 0.0
         self._starting = True
 
     def ready(self) -> None:
         self._starting = False
         self._send("READY=1")
+        self.hurry()
+
+    def hurry(self) -> None:
+        """Have the next beat go out at once, as the status has changed."""
+        self._beat_at = 0.0
 
     def reloading(self) -> None:
         self._starting = True
@@ -31,7 +36,7 @@ class Notifier:
 
     def beat(self, status: str) -> None:
         """Called from the supervisor's own loop, so that the watchdog proves that it turns."""
-        if time.monotonic() - self._beat_at >= self._beat_seconds:
+        if time.monotonic() - self._beat_at >= self.beat_seconds:
             self._beat_at = time.monotonic()
             # A model may load for longer than the unit's start limit; load_seconds limits that.
             extension = "\nEXTEND_TIMEOUT_USEC=90000000" if self._starting else ""

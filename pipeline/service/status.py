@@ -4,7 +4,9 @@ import time
 from typing import Any
 
 from pipeline.state.ledger import Entry, Ledger
-from pipeline.state.presence import present
+from pipeline.state.presence import present, serves
+
+_OF_DAEMON = "pid", "job", "collection", "activity", "reload_error"
 
 
 def status_of(ledger: Ledger) -> dict[str, Any]:
@@ -12,9 +14,8 @@ def status_of(ledger: Ledger) -> dict[str, Any]:
     daemon = next((who for who in everyone if who["kind"] == "daemon"), {})
     working = {who["run"]: who for who in everyone if "run" in who}
     shown = next(iter(working.values()), daemon)
-    targets = {who["target"] for who in everyone}
     entries = [
-        (each.kind, _described(each, working.get(each.id), targets)) for each in ledger.entries("1")
+        (each.kind, _described(each, working.get(each.id), everyone)) for each in ledger.entries()
     ]
     submissions = [entry for kind, entry in entries if kind == "submission"]
     waiting = [each for each in submissions if each["state"] in ("queued", "running")]
@@ -23,7 +24,7 @@ def status_of(ledger: Ledger) -> dict[str, Any]:
     return {
         "daemon": {
             "running": bool(daemon),
-            **{name: daemon.get(name) for name in ("pid", "job", "collection")},
+            **{name: daemon.get(name) for name in _OF_DAEMON},
         },
         "backlog": len(waiting),
         "oldest_waiting_seconds": round(time.time() - waiting[0]["created"], 1) if waiting else 0,
@@ -40,8 +41,10 @@ def status_of(ledger: Ledger) -> dict[str, Any]:
     }
 
 
-def _described(entry: Entry, live: dict[str, Any] | None, targets: set[str]) -> dict[str, Any]:
-    state = entry.state
+def _described(
+    entry: Entry, live: dict[str, Any] | None, everyone: list[dict[str, Any]]
+) -> dict[str, Any]:
+    state, targets = entry.state, {who["target"] for who in everyone}
     if state == "running" and entry.target not in targets:  # Whoever was running it was killed.
         state = "queued" if entry.kind == "submission" else "failed"
     inputs = [source.name for source in entry.request.sources]
@@ -52,6 +55,9 @@ def _described(entry: Entry, live: dict[str, Any] | None, targets: set[str]) -> 
         **(live["counts"] if live and state == "running" else {}),
         "inputs": ["(retry)"] if entry.request.retry is not None else inputs,
         "created": entry.created,
+        "started": entry.started,
         "finished": entry.finished,
         "error": entry.error,
+        "unserved": state == "queued"
+        and not any(serves(who, entry.request.job) for who in everyone),
     }

@@ -1,6 +1,9 @@
 """The files that make the daemon a systemd service, fed every hour."""
 
+import re
 import shlex
+import sys
+from pathlib import Path, PurePath
 from typing import NamedTuple
 
 from pipeline.core.config import URI_CREDENTIAL
@@ -10,6 +13,12 @@ USER = "pipeline"
 FEEDER = "pipeline-submit"
 STATE_DIR = "/var/lib/pipeline"
 CREDENTIAL = f"/etc/pipeline/{URI_CREDENTIAL}"
+_LONGEST_CRON_COMMAND = 998
+_EXAMPLE_NAMES = {
+    "etc/cron.d/pipeline": "pipeline.cron",
+    "etc/sysusers.d/pipeline.conf": "pipeline.sysusers.conf",
+    "etc/tmpfiles.d/pipeline.conf": "pipeline.tmpfiles.conf",
+}
 
 
 class Installation(NamedTuple):
@@ -25,7 +34,9 @@ def service_files(setup: Installation) -> dict[str, str]:
     for text in (*setup.command, *setup[1:]):
         if not text.isprintable() or "\\" in text:
             raise UsageError(f"{text!r} holds a backslash or a control character. Rename it.")
-    if not setup.feeder.replace("-", "").replace("_", "").replace(".", "").isalnum():
+    if set(setup.command[0]) & set("'\""):
+        raise UsageError(f"systemd will not run {setup.command[0]}, as it holds a quote. Move it.")
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_-]{0,30}", setup.feeder):
         raise UsageError(f"{setup.feeder!r} is not a user's name.")
     where = ["--config", setup.config, "--state-dir", setup.state_dir]
     submit = [*setup.command, "submit", *where, setup.input]
@@ -37,6 +48,16 @@ def service_files(setup: Installation) -> dict[str, str]:
         "etc/sysusers.d/pipeline.conf": _users(setup),
         "etc/tmpfiles.d/pipeline.conf": f"d {_quoted(setup.state_dir)} 2770 {USER} {USER} -\n",
     }
+
+
+def example_files() -> dict[str, str]:
+    """What the repository's systemd/ holds: the files of an installation in /opt/pipeline."""
+    files = service_files(Installation(command_for("/opt/pipeline/venv/bin/python")))
+    return {_EXAMPLE_NAMES.get(path, PurePath(path).name): text for path, text in files.items()}
+
+
+def command_for(python: str) -> list[str]:
+    return [python, "-P", "-m", "pipeline"]  # -P: nothing in the working folder stands in for us.
 
 
 def _quoted(word: str) -> str:
@@ -60,6 +81,7 @@ StartLimitIntervalSec=0
 Type=notify
 ExecStart={_command_line(daemon)}
 ExecReload=/bin/kill -HUP $MAINPID
+WorkingDirectory={str(PurePath(setup.config).parent).replace("%", "%%")}
 User={USER}
 Group={USER}
 SyslogIdentifier=pipeline
@@ -140,13 +162,17 @@ WantedBy=timers.target
 def _cron(setup: Installation, submit: list[str]) -> str:
     # To cron, a bare % ends the command.
     line = shlex.join(submit).replace("%", "\\%")
+    if len(line.encode()) > _LONGEST_CRON_COMMAND:
+        raise UsageError("The paths make a command that is too long for cron. Shorten them.")
     comment = "# Prints nothing, so sends no mail, unless something is wrong."
     return f"{comment}\n0 * * * * {setup.feeder} {line}\n"
 
 
 def _users(setup: Installation) -> str:
-    return (
-        f'u {USER} - "pipeline daemon"\n'
-        f'u {setup.feeder} - "submits to the pipeline daemon"\n'
-        f"m {setup.feeder} {USER}\n"
-    )
+    feeder = f'u {setup.feeder} - "submits to the pipeline daemon"\nm {setup.feeder} {USER}\n'
+    return f'u {USER} - "pipeline daemon"\n' + feeder * (setup.feeder != USER)
+
+
+if __name__ == "__main__":  # `python -m pipeline.service.units systemd` renews that folder.
+    for name, text in example_files().items():
+        Path(sys.argv[1], name).write_text(text, encoding="utf-8")

@@ -3,12 +3,16 @@
 import contextlib
 import errno
 import os
+import shutil
 import sqlite3
 import stat
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from pipeline.core.errors import CannotFinish, UsageError
+
+_UMASK_LOCK = threading.Lock()
 
 
 class StateFolder:
@@ -19,6 +23,8 @@ class StateFolder:
             if not os.access(self.path, os.R_OK | os.W_OK | os.X_OK):
                 raise PermissionError(0, "Permission denied")
         except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise _disk_full(path) from None
             raise UsageError(
                 f"Cannot use the state folder {path}: {error.strerror}. Join the group that owns "
                 "it, or choose another with --state-dir."
@@ -28,28 +34,28 @@ class StateFolder:
 
     def folder(self, name: str) -> Path:
         path = self.path / name
-        with contextlib.suppress(FileExistsError):
-            with self._umask():
-                path.mkdir(0o770)
-            self._hand_over(path)
-        return path
+        return self._create(path, lambda: path.mkdir(0o770))
 
-    def file(self, path: Path) -> Path:
+    def file(self, path: Path, fifo: bool = False) -> Path:
         """Create the file if it is missing."""
-        with contextlib.suppress(FileExistsError):
-            with self._umask():
-                os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o660))
-            self._hand_over(path)
-        return path
+        if fifo:
+            return self._create(path, lambda: os.mkfifo(path, 0o660))
+        return self._create(path, lambda: path.touch(0o660, exist_ok=False))
 
-    @contextlib.contextmanager
-    def _umask(self) -> Iterator[None]:
-        # Not chmod afterwards: another user's submit could come in between.
-        before = os.umask(0o007 if self._shared else 0o077)
-        try:
-            yield
-        finally:
-            os.umask(before)
+    def is_full(self) -> bool:
+        return shutil.disk_usage(self.path).free < 2**20
+
+    def _create(self, path: Path, create: Callable[[], None]) -> Path:
+        if not os.path.lexists(path):
+            with contextlib.suppress(FileExistsError), _UMASK_LOCK:
+                # Not chmod afterwards: another user's submit could come in between.
+                before = os.umask(0o007 if self._shared else 0o077)
+                try:
+                    create()
+                finally:
+                    os.umask(before)
+                self._hand_over(path)
+        return path
 
     def _hand_over(self, path: Path) -> None:
         """Keep what root or a member of the group makes usable by the folder's owner."""
@@ -67,15 +73,26 @@ def explaining_disks(state_dir: str) -> Iterator[None]:
     except (OSError, sqlite3.Error) as error:
         code = getattr(error, "errno", None) or getattr(error, "sqlite_errorname", "")
         if code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, "SQLITE_FULL", "SQLITE_IOERR_SHMSIZE"):
-            raise CannotFinish(
-                f"The disk under {state_dir} is full. Free some space and run the command again: "
-                "nothing is lost."
-            ) from None
+            raise _disk_full(state_dir) from None
         if isinstance(error, sqlite3.Error):
             raise CannotFinish(f"Cannot use the ledger in {state_dir}: {error}.") from None
         if isinstance(error, PermissionError) and str(error.filename).startswith(state_dir):
             raise UsageError(f"Permission denied: {error.filename}. Run as its owner.") from None
         raise
+
+
+def _disk_full(state_dir: str) -> CannotFinish:
+    return CannotFinish(
+        f"The disk under {state_dir} is full. Free some space and run the command again."
+    )
+
+
+def refuse_newer_format(path: Path, found: int, known: int) -> None:
+    if found > known:
+        raise CannotFinish(
+            f"{path} is in format {found}, and this release knows only format {known}. "
+            "Upgrade pipeline."
+        )
 
 
 def sync(path: Path) -> None:

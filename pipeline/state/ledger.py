@@ -10,12 +10,12 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct, field
 
-from pipeline.core.errors import CannotFinish, UsageError
+from pipeline.core.errors import UsageError
 from pipeline.core.orders import Source
 from pipeline.core.settings import InputSettings, JobSettings
 from pipeline.core.summary import Summary
 from pipeline.host.locks import Lock
-from pipeline.state.folder import StateFolder
+from pipeline.state.folder import StateFolder, refuse_newer_format
 
 FORMAT = 1
 _SCHEMA = f"""
@@ -31,7 +31,8 @@ CREATE TABLE runs (
     finished REAL,
     summary TEXT NOT NULL DEFAULT '{{}}',
     error TEXT,
-    exit_status INTEGER
+    exit_status INTEGER,
+    strikes INTEGER NOT NULL DEFAULT 0
 );
 CREATE INDEX runs_by_state ON runs (state);
 CREATE TABLE failures (
@@ -83,6 +84,7 @@ class Entry(Struct):
     summary: Summary
     error: str | None
     exit_status: int | None
+    strikes: int  # Attempts in a row that stored nothing and ended with the daemon.
 
 
 class FailedRecord(Struct):
@@ -110,11 +112,7 @@ class Ledger:
                 lock.acquire(wait=True)
                 if self._format() == 0:
                     self._db.executescript(f"PRAGMA journal_mode = WAL; {_SCHEMA}")
-        if self._format() > FORMAT:
-            raise CannotFinish(
-                f"{path} is in format {self._format()}, and this release knows only format "
-                f"{FORMAT}. Upgrade pipeline."
-            )
+        refuse_newer_format(path, self._format(), FORMAT)
         self._db.executescript("PRAGMA synchronous = FULL; PRAGMA journal_size_limit = 4194304")
 
     def close(self) -> None:
@@ -133,7 +131,7 @@ class Ledger:
             return found[0]
         raise UsageError(f"There is no run or submission {id}. `pipeline status` lists them.")
 
-    def entries(self, where: str, *values: Any, newest: int = -1) -> list[Entry]:
+    def entries(self, where: str = "TRUE", *values: Any, newest: int = -1) -> list[Entry]:
         """Oldest first."""
         query = f"SELECT * FROM runs WHERE {where} ORDER BY id DESC LIMIT ?"
         return [_entry(row) for row in self._db.execute(query, (*values, newest))][::-1]
@@ -152,6 +150,25 @@ class Ledger:
     def start(self, id: int, target: str) -> bool:
         return self._change(id, state="running", target=target, started=time.time())
 
+    def claim(self, entry: Entry, target: str) -> bool:
+        """Start a submission, unless it has been cancelled or claimed since it was read."""
+        with self._transaction():
+            claimed = self._db.execute(
+                "UPDATE runs SET state = 'running', target = ?, started = ?, strikes = strikes + 1 "
+                "WHERE id = ? AND finished IS NULL AND started IS ?",
+                (target, time.time(), entry.id, entry.started),
+            ).rowcount
+            if claimed and entry.request.retry is not None:
+                # A retry that resumes starts over, so what failed again is its input once more.
+                self._db.execute(
+                    "UPDATE failures SET run = ?, row = -rowid WHERE run = ?",
+                    (entry.request.retry, entry.id),
+                )
+        return bool(claimed)
+
+    def acquit(self, id: int) -> None:
+        self._db.execute("UPDATE runs SET strikes = 0 WHERE id = ?", (id,))
+
     def save_progress(self, id: int, summary: Summary) -> None:
         self._db.execute("UPDATE runs SET summary = ? WHERE id = ?", (_json(summary), id))
 
@@ -168,11 +185,26 @@ class Ledger:
                 self.finish(entry.id, "failed", 130, "It was interrupted.")
 
     def requeue(self, id: int) -> None:
-        self._db.execute(
-            "UPDATE runs SET state = 'queued', finished = NULL, error = NULL, exit_status = NULL "
-            "WHERE id = ? AND state != 'cancelled'",
+        self._change(id, state="queued", strikes=0)
+
+    def revive(self, id: int) -> bool:
+        """Queue a failed submission again, unless it would overwrite what later input stored."""
+        cursor = self._db.execute(
+            "UPDATE runs SET state = 'queued', finished = NULL, error = NULL, exit_status = NULL, "
+            "strikes = 0 WHERE id = ? AND state = 'failed' AND NOT EXISTS ("
+            "SELECT 1 FROM runs AS later WHERE later.target = runs.target "
+            "AND later.started > runs.started)",
             (id,),
         )
+        return cursor.rowcount == 1
+
+    def needed_snapshots(self, horizon: float) -> set[str]:
+        """Those still to be worked on, and those of failed submissions that are recent."""
+        query = (
+            "SELECT json_extract(request, '$.snapshot') FROM runs "
+            "WHERE state IN ('queued', 'running') OR (state = 'failed' AND finished >= ?)"
+        )
+        return {name for (name,) in self._db.execute(query, (horizon,))}
 
     def readdress(self, entry: Entry, job: JobSettings) -> None:
         request = _json(msgspec.structs.replace(entry.request, job=job))
@@ -233,9 +265,9 @@ class Ledger:
             )
             self._db.execute(
                 f"DELETE FROM runs WHERE id IN ({old}) AND id NOT IN (SELECT run FROM failures) "
-                # The latest stays, as `status` and the metrics tell when it was.
-                "AND id < (SELECT max(id) FROM runs WHERE finished IS NOT NULL)",
-                values,
+                # The latest and the latest success stay, for `status` and the metrics.
+                "AND finished < (SELECT max(finished) FROM runs) AND finished IS NOT :success",
+                values | {"success": self.last_success()},
             )
 
     def _format(self) -> int:

@@ -28,10 +28,16 @@ def target_of(settings: Settings, info: JobInfo) -> str:
     return hashlib.sha256(named.encode()).hexdigest()[:24]
 
 
+def tuning_of(job: JobSettings) -> str:
+    """Tells whether two commands were given the same options and key, without showing them."""
+    given = sorted((name, str(value)) for name, value in job.options.items()), job.key
+    return hashlib.sha256(json.dumps(given).encode()).hexdigest()[:24]
+
+
 class Presence:
     def __init__(self, state: StateFolder, settings: Settings, info: JobInfo, kind: str) -> None:
         self.target = target_of(settings, info)
-        self._state = state
+        self._state, self._published = state, ""
         self._file = state.folder(_FOLDER) / f"{self.target}.json"
         self._lock = Lock(state.file(self._file.with_suffix(".lock")))
         if not self._lock.acquire():
@@ -52,16 +58,23 @@ class Presence:
 
     def describe(self, settings: Settings, info: JobInfo) -> None:
         self._who |= {"job": info.name, "use": settings.job.use, "collection": info.collection}
+        self._who["tuning"] = tuning_of(settings.job)
         self.publish({})
+
+    def note(self, **facts: Any) -> None:
+        """Add these to everything that is published from now on."""
+        self._who |= facts
 
     def serves(self, job: JobSettings) -> bool:
         return serves(self._who, job)
 
     def publish(self, figures: dict[str, Any]) -> None:
-        draft = self._file.with_suffix(".new")
-        with contextlib.suppress(OSError):  # The work matters more than the report on it.
-            self._state.file(draft).write_text(json.dumps(self._who | figures))
-            draft.replace(self._file)
+        if (text := json.dumps(self._who | figures)) != self._published:
+            draft = self._file.with_suffix(".new")
+            with contextlib.suppress(OSError):  # The work matters more than the report on it.
+                self._state.file(draft).write_text(text)
+                draft.replace(self._file)
+                self._published = text
 
     def close(self) -> None:
         shutil.rmtree(self.scratch, ignore_errors=True)

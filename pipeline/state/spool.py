@@ -5,6 +5,7 @@ import os
 import shutil
 import time
 from pathlib import Path
+from typing import BinaryIO
 
 from msgspec.structs import replace
 
@@ -12,31 +13,45 @@ from pipeline.core.errors import InputError
 from pipeline.core.orders import Source
 from pipeline.host.locks import Lock, is_held
 from pipeline.inputs.sources import copy, is_stream
-from pipeline.state.folder import StateFolder, sync
+from pipeline.state.folder import StateFolder, refuse_newer_format, sync
 from pipeline.state.ledger import Ledger, Request
 
-SPOOL = "spool-1"  # The format's version is in the name.
-_LOCK = "writing.lock"
+FORMAT = 1
+SPOOL = f"spool-{FORMAT}"
+_LOCK = ".lock"  # Hidden, so that a snapshot's folder can itself be submitted.
+_PIECE_BYTES = 2**20
+SHORTEST_KEEP_SECONDS = 5  # Time for `submit --wait` to see the outcome.
+
+
+def open_spool(state: StateFolder) -> Path:
+    for found in state.path.glob("spool-*"):
+        if (number := found.name.removeprefix("spool-")).isdecimal():
+            refuse_newer_format(found, int(number), FORMAT)
+    return state.folder(SPOOL)
 
 
 def submit(ledger: Ledger, request: Request) -> int:
     state = ledger.state
-    spool = state.folder(SPOOL)
+    spool = open_spool(state)
     name = f"{time.strftime('%Y%m%dT%H%M%S')}-{os.urandom(6).hex()}"
     folder = state.folder(f"{SPOOL}/{name}")
-    try:
-        with contextlib.closing(Lock(state.file(folder / _LOCK))) as lock:
-            lock.acquire()
-            sources = [
-                _snapshot(state, source, folder / f"{number}-{Path(source.name).name[-50:]}")
-                for number, source in enumerate(request.sources)
-            ]
-            for path in (folder, spool, state.path):
-                sync(path)
+    with contextlib.ExitStack() as held, contextlib.ExitStack() as undo:
+        undo.callback(shutil.rmtree, folder, ignore_errors=True)
+        held.enter_context(contextlib.closing(Lock(state.file(folder / _LOCK)))).acquire(wait=True)
+        digits = len(str(len(request.sources)))
+        sources = [
+            _snapshot(state, source, folder / f"{number:0{digits}}-{Path(source.name).name[-50:]}")
+            for number, source in enumerate(request.sources)
+        ]
+        for path in (folder, spool, state.path):
+            sync(path)
+        # From here an interruption cannot tell whether the ledger names it. The sweep can.
+        undo.pop_all()
+        try:
             return ledger.add("submission", replace(request, sources=sources, snapshot=name))
-    except Exception:
-        shutil.rmtree(folder, ignore_errors=True)
-        raise
+        except Exception:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
 
 
 def snapshot_folder(state: StateFolder, request: Request) -> Path:
@@ -52,48 +67,61 @@ def sources_of(state: StateFolder, request: Request) -> list[Source]:
 
 def sweep(ledger: Ledger, keep_days: float) -> None:
     """Delete the snapshots that nothing can need any more, and old history."""
-    horizon = time.time() - keep_days * 86400
-    spool = ledger.state.folder(SPOOL)
+    horizon = time.time() - max(keep_days * 86400, SHORTEST_KEEP_SECONDS)
+    spool = open_spool(ledger.state)
     # In this order: a submission that completes meanwhile is then seen in the ledger.
-    settled = [folder for folder in spool.iterdir() if not is_held(folder / _LOCK)]
-    needed = ledger.entries("finished IS NULL OR (state = 'failed' AND finished >= ?)", horizon)
-    names = {entry.request.snapshot for entry in needed}
-    for folder in settled:
-        with contextlib.suppress(FileNotFoundError):
-            # An empty one may belong to a submit that has yet to take its lock.
-            young = len(os.listdir(folder)) < 2 and time.time() - folder.stat().st_mtime < 3600
-            if folder.name not in names and not young and not _became_needed(ledger, folder):
-                shutil.rmtree(folder, ignore_errors=True)
+    unnamed = set(os.listdir(spool)) - ledger.needed_snapshots(horizon)
+    abandoned = {name for name in unnamed if _is_abandoned(spool / name)}
+    for name in abandoned and abandoned - ledger.needed_snapshots(horizon):
+        shutil.rmtree(spool / name, ignore_errors=True)
     ledger.forget_before(horizon)
 
 
-def _became_needed(ledger: Ledger, folder: Path) -> bool:
-    return is_held(folder / _LOCK) or any(
-        entry.request.snapshot == folder.name for entry in ledger.unfinished()
-    )
+def _is_abandoned(folder: Path) -> bool:
+    try:
+        # An empty one may belong to a submit that has yet to take its lock.
+        young = len(os.listdir(folder)) < 2 and time.time() - folder.stat().st_mtime < 3600
+        return not young and not is_held(folder / _LOCK)
+    except OSError:  # Gone, or not a snapshot.
+        return False
 
 
 def _snapshot(state: StateFolder, source: Source, target: Path) -> Source:
-    before = None if is_stream(source) else _stamp(source.path)
-    copy(source, state.file(target))
-    if before and before != _stamp(source.path) and not _starts_with(source.path, target):
-        raise InputError(
-            f"{source.name} was rewritten while it was being copied, so nothing was submitted. "
-            "Submit after the producer has finished, or have it rename a finished file into place."
-        )
+    state.file(target)
+    if is_stream(source):
+        copy(source, target)
+    else:
+        with _opened(source) as original, target.open("w+b") as copied:
+            before = _stamp(original)
+            shutil.copyfileobj(original, copied, _PIECE_BYTES)
+            if before != _stamp(original) and not _starts_with(original, copied):
+                raise InputError(
+                    f"{source.name} was rewritten while it was being copied, so nothing was "
+                    "submitted. Submit after the producer has finished, or have it rename a "
+                    "finished file into place."
+                )
     sync(target)
     return replace(source, path=target.name)
 
 
-def _stamp(path: str) -> tuple[int, int, int]:
-    found = os.stat(path)
-    return found.st_ino, found.st_size, found.st_mtime_ns
+def _opened(source: Source) -> BinaryIO:
+    try:
+        return open(source.path, "rb")
+    except OSError as error:
+        raise InputError(f"Cannot read {source.name}: {error.strerror}.") from None
 
 
-def _starts_with(path: str, start: Path) -> bool:
+def _stamp(file: BinaryIO) -> tuple[int, int]:
+    """Of the open file, which stays as it is when another is renamed into its place."""
+    found = os.fstat(file.fileno())
+    return found.st_size, found.st_mtime_ns
+
+
+def _starts_with(whole: BinaryIO, start: BinaryIO) -> bool:
     """A file that only grew meanwhile has still given a true snapshot."""
-    with open(path, "rb") as whole, start.open("rb") as copied:
-        while piece := copied.read(2**20):
-            if whole.read(len(piece)) != piece:
-                return False
+    whole.seek(0)
+    start.seek(0)
+    while piece := start.read(_PIECE_BYTES):
+        if whole.read(len(piece)) != piece:
+            return False
     return True
