@@ -1,8 +1,10 @@
 """Which submission a daemon takes next."""
 
+import os
 from collections.abc import Iterator
 
 from pipeline.core import log
+from pipeline.state import spool
 from pipeline.state.ledger import Entry, Ledger
 from pipeline.state.presence import Presence, present
 
@@ -23,7 +25,10 @@ def backlog(ledger: Ledger, presence: Presence) -> Iterator[Entry]:
 def claim_next(ledger: Ledger, presence: Presence) -> Entry | None:
     waiting = list(backlog(ledger, presence))
     for entry in waiting:
-        if entry.request.target not in (None, presence.target):
+        files = (source.path for source in spool.sources_of(ledger.state, entry.request))
+        if lost := next((file for file in files if not os.path.isfile(file)), None):
+            fail(ledger, entry, 2, f"Its snapshot {lost} is gone. Submit the input again.")
+        elif entry.request.target not in (None, presence.target):
             why = "Those failures are of another job, collection or server than the daemon's."
             fail(ledger, entry, 2, why)
         elif entry.strikes >= MOST_STRIKES and entry is not waiting[-1]:

@@ -18,6 +18,7 @@ from pipeline.host.locks import Lock
 from pipeline.state.folder import StateFolder, refuse_newer_format
 
 FORMAT = 1
+_FAR = 2**62  # Beyond any id or row, and within SQLite's integers.
 _SCHEMA = f"""
 BEGIN IMMEDIATE;
 CREATE TABLE runs (
@@ -127,7 +128,7 @@ class Ledger:
         return cursor.lastrowid
 
     def get(self, id: int) -> Entry:
-        if found := self.entries("id = ?", min(id, 2**62)):
+        if found := self.entries("id = ?", max(0, min(id, _FAR))):
             return found[0]
         raise UsageError(f"There is no run or submission {id}. `pipeline status` lists them.")
 
@@ -224,12 +225,14 @@ class Ledger:
     def failures(self, run: int | None = None, target: str | None = None) -> Iterator[FailedRecord]:
         """The open failures of a run, of a target, or of both."""
         query = (
-            "SELECT * FROM failures WHERE (:run IS NULL OR run = :run) "
-            "AND (:target IS NULL OR target = :target) ORDER BY run, row"
+            "SELECT * FROM failures WHERE (run, row) > (?, ?) AND run <= ? "
+            "AND target = coalesce(?, target) ORDER BY run, row LIMIT 16"
         )
-        return (
-            FailedRecord(*row) for row in self._db.execute(query, {"run": run, "target": target})
-        )
+        after, last_run = (run or 0, -_FAR), _FAR if run is None else run
+        # In pages: an open cursor would keep this connection from seeing others' changes.
+        while page := self._db.execute(query, (*after, last_run, target)).fetchall():
+            yield from (FailedRecord(*row) for row in page)
+            after = page[-1][:2]
 
     def failed_digests(self, target: str) -> set[bytes]:
         rows = self._db.execute("SELECT digest FROM failures WHERE target = ?", (target,))

@@ -138,6 +138,7 @@ def test_it_rides_out_an_outage_at_start_and_in_a_submission(service, project, o
     daemon.process.terminate()
     daemon.finish(0)
     assert service.states() == ["done", "queued"]
+    own_server.start()  # Or closing the test's own client would wait for it.
 
 
 def test_a_wrong_config_exits_2_and_a_missing_uri_is_one(service, project):

@@ -22,9 +22,11 @@ from tests.support.waiting import wait_for
 SERVICE, FEEDER, OUTSIDER = 61001, 61002, 61003  # Each with a group of that number.
 # Other users may be unable to read the interpreter's folder, so the imports come first.
 AS_USER = """
-import encodings.utf_8_sig, os, sys
+import contextlib, encodings.utf_8_sig, io, os, sys
 import pipeline.core.config, pipeline.service.status, pipeline.state.doorbell, pipeline.state.spool
-from pipeline.cli import main
+from pipeline.cli import app, main
+with contextlib.redirect_stdout(io.StringIO()):
+    app(["submit", "--help"], standalone_mode=False)
 from pipeline.state import folder, ledger, spool
 user, *groups = map(int, sys.argv.pop(1).split(","))
 code = sys.argv.pop(1)
