@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 from pipeline.core.errors import CannotFinish, UsageError
@@ -20,7 +21,6 @@ class Inventory(NamedTuple):
 class Memory(NamedTuple):
     total: int
     free: int
-    ours: int | None  # None where NVML cannot tell, as in most containers.
 
 
 def find_gpus() -> Inventory:
@@ -30,7 +30,9 @@ def find_gpus() -> Inventory:
         nvml.nvmlInit()
         numbered = _installed(nvml)
     except nvml.NVMLError as error:
-        alarming = os.path.exists("/dev/nvidiactl") or os.path.exists("/proc/driver/nvidia")
+        alarming = not isinstance(error, nvml.NVMLError_LibraryNotFound) or any(
+            map(os.path.exists, ("/dev/nvidiactl", "/proc/driver/nvidia"))
+        )
         reason = f"the NVIDIA driver does not answer: {error}"
         return Inventory([], reason if alarming else "there is no NVIDIA driver", alarming)
     setting = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -79,16 +81,29 @@ def memory(uuid: str) -> Memory | None:
     import pynvml as nvml
 
     try:
-        nvml.nvmlInit()
-        handle = nvml.nvmlDeviceGetHandleByUUID(uuid)
-        found = nvml.nvmlDeviceGetMemoryInfo(handle)
+        found = nvml.nvmlDeviceGetMemoryInfo(_handle(uuid))
     except nvml.NVMLError:  # GPUs with unified memory do not say.
         return None
-    ours = None
-    with contextlib.suppress(nvml.NVMLError):
-        processes = nvml.nvmlDeviceGetComputeRunningProcesses(handle)
-        ours = next((each.usedGpuMemory for each in processes if each.pid == os.getpid()), None)
-    return Memory(found.total, found.free, ours)
+    return Memory(found.total, found.free)
+
+
+def bytes_by_process(uuid: str) -> dict[int, int | None]:
+    """In a container the ids may be the host's, or the list empty."""
+    import pynvml as nvml
+
+    try:
+        processes = nvml.nvmlDeviceGetComputeRunningProcesses(_handle(uuid))
+    except nvml.NVMLError:
+        return {}
+    return {each.pid: each.usedGpuMemory for each in processes}
+
+
+@cache  # Finding it may start every other GPU in the host.
+def _handle(uuid: str) -> Any:
+    import pynvml as nvml
+
+    nvml.nvmlInit()
+    return nvml.nvmlDeviceGetHandleByUUID(uuid)
 
 
 def _named(name: str | int, inventory: Inventory) -> Device:
@@ -106,13 +121,12 @@ def _installed(nvml: Any) -> list[list[Device]]:
     for number in range(nvml.nvmlDeviceGetCount()):
         try:
             handle = nvml.nvmlDeviceGetHandleByIndex(number)
-        except nvml.NVMLError:  # Counted, but forbidden to us.
+            label = f"GPU {number} ({nvml.nvmlDeviceGetName(handle)})"
+            instances = _mig_instances(nvml, handle)
+            labelled = [(f"{label} MIG {n}", each) for n, each in enumerate(instances)]
+            numbered.append([_device(nvml, *each) for each in labelled or [(label, handle)]])
+        except nvml.NVMLError:  # Counted, but forbidden to us or fallen off the bus.
             numbered.append([])
-            continue
-        label = f"GPU {number} ({nvml.nvmlDeviceGetName(handle)})"
-        instances = _mig_instances(nvml, handle)
-        labelled = [(f"{label} MIG {n}", each) for n, each in enumerate(instances)]
-        numbered.append([_device(nvml, *each) for each in labelled or [(label, handle)]])
     return numbered
 
 
@@ -128,5 +142,5 @@ def _mig_instances(nvml: Any, handle: Any) -> list[Any]:
 
 def _device(nvml: Any, label: str, handle: Any) -> Device:
     uuid = nvml.nvmlDeviceGetUUID(handle)
-    found = memory(uuid) or Memory(0, 0, None)
+    found = memory(uuid) or Memory(0, 0)
     return Device(label, uuid, found.total, found.free)

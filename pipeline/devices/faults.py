@@ -1,10 +1,11 @@
 """What an error from a device means. Frameworks report these mostly through their text."""
 
+import math
 import re
 
 _OUT_OF_MEMORY_TYPES = {"MemoryError", "OutOfMemoryError", "ResourceExhaustedError"}
 _OUT_OF_MEMORY = re.compile(
-    r"out of memory|_ALLOC_FAILED|can't allocate memory|CUDA_ERROR_OUT_OF_MEMORY"
+    r"[Oo]ut of memory|_ALLOC_FAILED|can't allocate memory|CUDA_ERROR_OUT_OF_MEMORY"
     r"|Failed to allocate memory|CUDNN_STATUS_(INTERNAL_ERROR|NOT_SUPPORTED)"
 )
 _STICKY = re.compile(
@@ -12,7 +13,14 @@ _STICKY = re.compile(
     r"|unspecified launch failure|uncorrectable ECC|launch timed out|CUBLAS_STATUS_EXECUTION_FAILED"
     r"|CUDA_ERROR_(ILLEGAL_\w+|LAUNCH_FAILED|ASSERT|MISALIGNED_ADDRESS)"
 )
-_REQUEST = re.compile(r"Tried to allocate ([\d.]+) ([KMG])iB")
+_ON_HOST = re.compile(r"^[\w.]*(?<!OutOf)MemoryError|DefaultCPUAllocator|by allocator (mkl)?cpu")
+_AMOUNT = r"([\d.]+) ?(bytes|[KMGT]iB)"
+_REQUESTED = re.compile(rf"(?:Tried|trying) to allocate {_AMOUNT}")
+_ALLOCATED = re.compile(rf"{_AMOUNT} is allocated by PyTorch")
+_SHAPE = re.compile(r"allocating tensor with shape ?\[([\d,]+)\] and type (\w+)")
+_UNITS = ("bytes", "KiB", "MiB", "GiB", "TiB")
+_ELEMENT_BYTES = {"double": 8, "int64": 8, "float": 4, "int32": 4, "half": 2, "bfloat16": 2}
+_FRAMEWORKS = ("tensorflow", "onnxruntime")
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -26,11 +34,19 @@ def is_sticky(error: BaseException) -> bool:
     return _from_framework(error) and _STICKY.search(str(error)) is not None
 
 
-def requested_bytes(message: str) -> float:
-    found = _REQUEST.search(message)
-    return float(found[1]) * 1024.0 ** (1 + "KMG".index(found[2])) if found else 0.0
+def is_on_host(message: str) -> bool:
+    """Whether it was the host's memory that ran out."""
+    return _ON_HOST.search(message) is not None
+
+
+def needed_bytes(message: str) -> float:
+    """The least that the call needed, as far as its out-of-memory error tells."""
+    if found := _SHAPE.search(message):
+        return float(math.prod(map(int, found[1].split(","))) * _ELEMENT_BYTES.get(found[2], 1))
+    amounts = filter(None, (_REQUESTED.search(message), _ALLOCATED.search(message)))
+    return sum(float(found[1]) * 1024.0 ** _UNITS.index(found[2]) for found in amounts)
 
 
 def _from_framework(error: BaseException) -> bool:
     # A ValueError that quotes a record's text must not pass for a device's.
-    return isinstance(error, RuntimeError) or type(error).__module__.startswith("tensorflow")
+    return isinstance(error, RuntimeError) or type(error).__module__.startswith(_FRAMEWORKS)

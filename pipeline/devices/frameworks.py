@@ -8,17 +8,21 @@ from pipeline.devices.runtime import Runtime
 def imported_runtimes(on_gpu: bool, memory_fraction: float, stores: bool) -> list[Runtime]:
     """One for each framework in use, the likeliest to run the model first."""
     runtimes: list[Runtime] = []
-    if "torch" in sys.modules:
+    # Once TensorFlow runs the model, a torch that merely works must not vouch for the GPU.
+    if sys.modules.get("torch") and (_torch_holds_gpu_memory() or not tensorflow_has_started()):
         from pipeline.devices.torch import TorchRuntime
 
         runtimes.append(TorchRuntime(on_gpu, memory_fraction, as_arrays=stores))
-    if "tensorflow" in sys.modules:
+    if sys.modules.get("tensorflow"):
         from pipeline.devices.tensorflow import TensorFlowRuntime
 
         runtimes.append(TensorFlowRuntime(on_gpu, memory_fraction))
-        if tensorflow_has_started():
-            runtimes.reverse()
     return runtimes
+
+
+def _torch_holds_gpu_memory() -> bool:
+    cuda = sys.modules["torch"].cuda
+    return bool(cuda.is_initialized() and cuda.memory_allocated())
 
 
 def tensorflow_has_started() -> bool:

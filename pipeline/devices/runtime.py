@@ -13,6 +13,7 @@ Fetch = Callable[[], list[Any]]
 class Runtime:
     def __init__(self, on_gpu: bool, memory_fraction: float) -> None:
         self.on_gpu, self.memory_fraction = on_gpu, memory_fraction
+        self._blas: Any = None
 
     def unusable(self) -> str | None:
         """Why the framework cannot use the GPU that this process sees."""
@@ -22,19 +23,23 @@ class Runtime:
         pass
 
     def after_load(self) -> None:
-        pass
-
-    def use_threads(self, count: int) -> None:
-        """Let the calling lane's library calls use this many threads."""
         if "numpy" in sys.modules:
             import threadpoolctl
 
-            threadpoolctl.threadpool_limits(count, "blas")
+            # Not in a lane: listing the libraries can deadlock with another thread's import.
+            self._blas = threadpoolctl.ThreadpoolController().select(user_api="blas")
+
+    def use_threads(self, count: int) -> None:
+        """Let the calling lane's library calls use this many threads."""
+        if self._blas:
+            self._blas.limit(limits=count)
 
     @contextlib.contextmanager
     def lane(self) -> Iterator[None]:
         """Entered by each lane's thread, for its lifetime."""
-        yield
+        torch = sys.modules.get("torch")  # A TensorFlow job may call it too.
+        with torch.inference_mode() if torch else contextlib.nullcontext():
+            yield
 
     def before_infer(self, in_turn: bool) -> None:
         """`in_turn`: the device must finish the last call's work before it starts this one's."""

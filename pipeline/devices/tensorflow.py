@@ -24,6 +24,7 @@ class TensorFlowRuntime(Runtime):
         )
 
     def after_load(self) -> None:
+        super().after_load()
         self.start_measuring()
 
     def collect(self, results: list[Any], snapshot: bool) -> Fetch:
@@ -36,7 +37,11 @@ class TensorFlowRuntime(Runtime):
             tf.config.experimental.reset_memory_stats(_GPU)
 
     def peak_bytes(self) -> int:
-        return self._memory()["peak"] - self._model_bytes if self.on_gpu else 0
+        if not self.on_gpu:
+            return 0
+        memory = self._memory()
+        self._model_bytes = memory["current"]  # The first call may have built the model.
+        return memory["peak"] - self._model_bytes
 
     def held_bytes(self) -> tuple[int, int]:
         if self.on_gpu:

@@ -51,6 +51,7 @@ class TorchRuntime(Runtime):
                 cuda.set_per_process_memory_fraction(self.memory_fraction)
 
     def after_load(self) -> None:
+        super().after_load()
         if self.on_gpu:
             cuda.synchronize()  # The lanes' streams do not wait for the weights to be copied.
             self._model_bytes = cuda.memory_allocated()
@@ -62,7 +63,7 @@ class TorchRuntime(Runtime):
     @contextlib.contextmanager
     def lane(self) -> Iterator[None]:
         stream = cuda.stream(cuda.Stream()) if self.on_gpu else contextlib.nullcontext()
-        with torch.inference_mode(), stream:
+        with super().lane(), stream:
             yield
 
     def before_infer(self, in_turn: bool) -> None:
@@ -103,10 +104,13 @@ class TorchRuntime(Runtime):
     def start_measuring(self) -> None:
         if self.on_gpu:
             cuda.reset_peak_memory_stats()
-            self._model_bytes = cuda.memory_allocated()
 
     def peak_bytes(self) -> int:
-        return cuda.max_memory_allocated() - self._model_bytes if self.on_gpu else 0
+        if not self.on_gpu:
+            return 0
+        # What stays after a call is no batch's: workspaces, or a model loaded on first use.
+        self._model_bytes = cuda.memory_allocated()
+        return int(cuda.max_memory_allocated()) - self._model_bytes
 
     def held_bytes(self) -> tuple[int, int]:
         return (self._model_bytes, cuda.memory_reserved()) if self.on_gpu else (0, 0)

@@ -23,7 +23,13 @@ class Embed(TextJob):
     model: str = "sentence-transformers/all-MiniLM-L6-v2"
 
     def load_model(self, device: str) -> None:
-        self._load("AutoModel", device)
+        has_decoder = self._json("config.json").get("model_type") in ("t5", "mt5")
+        missing = self._load("AutoModelForTextEncoding" if has_decoder else "AutoModel", device)
+        if needed := [name for name in missing if not name.startswith("pooler.")]:
+            raise CannotFinish(
+                f"The model {self.model!r} lacks weights ({min(needed)} is missing), so its "
+                "vectors would be random. Choose a sentence-transformers model."
+            )
         self._pooling = ["mean"]
         self._finishes: list[Callable[[Any], Any]] = []
         for kind, folder in self._modules[1:]:

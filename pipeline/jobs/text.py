@@ -1,19 +1,18 @@
 """What the built-in jobs share: a hub model's files, its tokenizer, and padded batches."""
 
+import gc
 import importlib.util
 import json
-import os
 from array import array
-from functools import cached_property
+from functools import cached_property, reduce
 from pathlib import Path
 from typing import Any, Literal
 
-from pipeline.core.errors import BadRecord, CannotFinish, UsageError, install_hint, suggestion
+from pipeline.core.errors import BadRecord, UsageError, install_hint, suggestion
 from pipeline.core.identity import MISSING, field
 from pipeline.core.job import Job
+from pipeline.jobs.hub import model_folder
 
-_FILES = ["*.json", "*.txt", "*.model", "*.safetensors", "*_Dense/*"]
-_OTHER_RUNTIMES = ["onnx/*", "openvino/*", "coreml/*"]
 _TOKEN_BYTES = array("i").itemsize
 
 
@@ -61,39 +60,17 @@ class TextJob(Job):
     def _kept(self, record: dict[str, Any]) -> dict[str, Any]:
         if self.keep is None:
             return {} if self.merge else record
-        return {name: record[name] for name in self.keep if name in record}
+        kept: dict[str, Any] = {}
+        for path in self.keep:
+            if (value := field(record, path)) is not MISSING:
+                *outer, name = [path] if path in record else path.split(".")
+                if not any(path.startswith(f"{other}.") for other in self.keep) or not outer:
+                    reduce(lambda into, each: into.setdefault(each, {}), outer, kept)[name] = value
+        return kept
 
     @cached_property
     def _files(self) -> Path:
-        if os.path.isdir(self.model):
-            return Path(self.model)
-        from huggingface_hub import constants, snapshot_download, try_to_load_from_cache
-
-        # A model that is here is used as it is, so that a worker needs no network to start.
-        weights = (
-            try_to_load_from_cache(self.model, "model.safetensors")
-            if _is_name(self.model)
-            else None
-        )
-        if isinstance(weights, str) and (
-            constants.HF_HUB_OFFLINE or self._is_whole(Path(weights).parent)
-        ):
-            return Path(weights).parent
-        try:
-            folder = Path(
-                snapshot_download(
-                    self.model, allow_patterns=_FILES, ignore_patterns=_OTHER_RUNTIMES
-                )
-            )
-            if not any(folder.rglob("*.safetensors")):
-                snapshot_download(self.model, allow_patterns=["*pytorch_model*.bin"])
-        except Exception as error:
-            raise CannotFinish(
-                f"Cannot load the model {self.model!r}: {str(error).strip().splitlines()[0]} "
-                "Give a Hugging Face name or a folder with --option model=NAME, "
-                "and check the network."
-            ) from None
-        return folder
+        return model_folder(self.model, self._is_whole)
 
     def _is_whole(self, folder: Path) -> bool:
         """Whether a cached model has all that this job reads."""
@@ -134,8 +111,8 @@ class TextJob(Job):
 
     def _load(self, kind: str, device: str) -> Any:
         """Load the weights with the transformers class of that name. Returns what it missed."""
+        transformers = _import_transformers()
         import torch
-        import transformers
 
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
@@ -161,5 +138,15 @@ class TextJob(Job):
         return to_device(ids, self._device), to_device(mask.astype(numpy.int64), self._device)
 
 
-def _is_name(model: str) -> bool:
-    return model.count("/") <= 1 and model[:1].isalnum() and " " not in model
+def _import_transformers() -> Any:
+    # The import makes millions of objects that live for good. Scanning them takes over a second.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        import transformers.modeling_utils
+
+        gc.freeze()
+        return transformers
+    finally:
+        if collecting:
+            gc.enable()

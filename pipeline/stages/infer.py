@@ -116,12 +116,20 @@ class Infer(Stage):
 
     def _lane(self, number: int) -> None:
         runtime, threads = self._model.runtime, 0
-        with runtime.lane():
-            while True:
-                turn = self._next_turn(number)
-                if threads != self._pace.threads:
-                    runtime.use_threads(threads := self._pace.threads)
-                self._take_turn(turn)
+        try:
+            with runtime.lane():
+                while True:
+                    turn = self._next_turn(number)
+                    if threads != self._pace.threads:
+                        runtime.use_threads(threads := self._pace.threads)
+                    self._take_turn(turn)
+        except Exception as error:  # Another lane's fault can surface in any CUDA call of ours.
+            self._exit_if_poisoned(error)
+            raise
+
+    def _exit_if_poisoned(self, error: BaseException) -> None:
+        if faults.is_sticky(error):
+            self.context.last_words(Poisoned(describe(error), user_traceback(error)))
 
     def _next_turn(self, lane: int) -> Turn:
         pace, window = self._pace, self._window
@@ -231,8 +239,7 @@ class Infer(Stage):
             for (_, _, assignment, at), result in zip(entries, fetch(), strict=True):
                 assignment.keep(at, result)
         except BaseException as error:
-            if faults.is_sticky(error):
-                self.context.last_words(Poisoned(describe(error), user_traceback(error)))
+            self._exit_if_poisoned(error)
             if fatal := as_fatal(error):
                 raise fatal from None
             slot.clear()

@@ -1,0 +1,206 @@
+"""Real processes on a faked driver, so these run without a GPU."""
+
+import pytest
+
+GIB = 2**30
+
+
+def gpu(uuid, gib=16, used=0, **more):
+    return {"uuid": uuid, "total": gib * GIB, "used": int(used * GIB), **more}
+
+
+HUNGRY = """
+    import fake_cuda
+
+    class Results(Job):
+        key = "id"
+        thread_safe = True
+
+        def load_model(self, device):
+            fake_cuda.allocate(2**30)
+
+        def infer(self, items):
+            note("batches", len(items))
+            wait_for_file("go")
+            fake_cuda.allocate(sum(item.get("gib", 1) for item in items) * 2**30)
+            return items
+"""
+
+
+@pytest.mark.parametrize(
+    ("setting", "expected"),
+    [
+        (None, ["GPU-aa", "GPU-ab", "MIG-x", "MIG-y", "GPU-u"]),
+        ("1,0", ["GPU-ab", "GPU-aa"]),
+        ("MIG-y, GPU-ab,9,0", ["MIG-y", "GPU-ab"]),
+        ("GPU-a", []),
+        ("0,0", []),
+        ("", []),
+    ],
+)
+def test_plan_lists_the_gpus_that_are_visible(project, plug_in, setting, expected):
+    split = gpu("GPU-m", mig=[gpu("MIG-x"), gpu("MIG-y")])
+    forbidden, unified = gpu("GPU-f", forbidden=True), gpu("GPU-u", unified=True)
+    plug_in(gpu("GPU-aa"), gpu("GPU-ab"), forbidden, split, unified)
+    if setting is not None:
+        project.environment["CUDA_VISIBLE_DEVICES"] = setting
+    plan = project.cli("plan", "--json").json
+    assert [each["uuid"] for each in plan["gpus"]] == expected
+    assert len(plan["devices"]) == max(1, len(expected))
+    assert expected or "CUDA_VISIBLE_DEVICES" in plan["no_gpu_reason"]
+
+
+def test_the_first_batch_follows_free_memory_and_a_list_picks_gpus(project, plug_in):
+    plug_in(gpu("GPU-a", 80, used=76), gpu("GPU-b", 40))
+    crowded, roomy = project.cli("plan", "--json").json["devices"]
+    assert crowded["batch_size"]["value"] < roomy["batch_size"]["value"]
+    chosen = project.cli("plan", "--json", "--set", 'device.use=["cuda:1"]').json["devices"]
+    assert [each["name"] for each in chosen] == ["GPU 1 (Fake)"]
+    assert "cuda:1" in project.cli("plan", "--set", 'device.use=["cuda:2"]', status=2).stderr
+
+
+def test_unequal_gpus_each_get_a_pinned_consumer_and_work(project, plug_in):
+    plug_in(gpu("GPU-a", 8), gpu("GPU-b", 24), gpu("GPU-c", 80))
+    project.job("""
+        import sys
+
+        class Results(Job):
+            key = "id"
+
+            def preprocess(self, record):
+                return {"pool_sees": os.environ["CUDA_VISIBLE_DEVICES"]}
+
+            def load_model(self, device):
+                return device
+
+            def infer(self, items):
+                uuid = os.environ["CUDA_VISIBLE_DEVICES"]
+                (HERE / uuid).touch()
+                for other in ("GPU-a", "GPU-b", "GPU-c"):
+                    wait_for_file(other)
+                frameworks = [name for name in ("torch", "tensorflow") if name in sys.modules]
+                more = {"gpu": uuid, "pid": os.getpid(), "on": self.model, "imports": frameworks}
+                return [item | more for item in items]
+    """)
+    project.records(6000)
+    run = project.run()
+    assert run.counts == {"stored": 6000}
+    assert "GPU 0 (Fake), GPU 1 (Fake), GPU 2 (Fake)" in run.stderr
+    stored = project.stored()
+    consumers = {(each["gpu"], each["pid"]) for each in stored}
+    assert sorted(uuid for uuid, _ in consumers) == ["GPU-a", "GPU-b", "GPU-c"]
+    seen = {(each["on"], each["pool_sees"], *each["imports"]) for each in stored}
+    assert seen == {("cuda:0", "")}
+
+
+def test_a_broken_driver_is_reported_loudly(project, plug_in):
+    plug_in(fault="Driver/library version mismatch")
+    project.job("class Results(Job):\n    def infer(self, items): return items")
+    project.records(3)
+    assert "version mismatch" in project.run("--set", "device.use=cuda", status=3).stderr
+    run = project.run()
+    assert "IS NOT BEING USED" in run.stderr and "version mismatch" in run.stderr
+    assert run.counts == {"stored": 3}
+
+
+def test_a_gpu_that_torch_cannot_use_is_reported_loudly(project, plug_in):
+    plug_in(gpu("GPU-a"))
+    project.job("""
+        class Results(Job):
+            def load_model(self, device):
+                import torch
+                return torch.ones(1, device=device)
+
+            def infer(self, items):
+                return [{"on": self.model.device.type} for _ in items]
+    """)
+    project.records(3)
+    refused = project.run("--set", "device.use=cuda", status=3)
+    assert "Cannot use GPU 0 (Fake): torch" in refused.stderr
+    assert not project.stored()
+    assert "GPU 0 (Fake) IS NOT BEING USED: torch" in project.run().stderr
+    assert [each["on"] for each in project.stored()] == ["cpu"] * 3
+
+
+def test_a_working_torch_does_not_hide_that_tensorflow_has_no_gpu(project, plug_in):
+    plug_in(gpu("GPU-a"))
+    project.job("""
+        class Results(Job):
+            def load_model(self, device):
+                import fake_cuda, tensorflow as tf
+                return tf.constant(1.0) + 1
+
+            def infer(self, items):
+                return items
+    """)
+    project.records(3)
+    assert "finds no GPU" in project.run("--set", "device.use=cuda", status=3).stderr
+
+
+def test_a_neighbour_that_fills_the_gpu_makes_the_run_wait_and_blames_no_record(project, plug_in):
+    plug_in(gpu("GPU-a", used=15.5))
+    project.job(HUNGRY)
+    project.records(300)
+    run = project.start_run("--set", "device.streams=4")
+    waiting = "Waiting for memory on GPU 0 (Fake), of which other programs use"
+    run.wait_to_say(waiting)  # To load the model.
+    plug_in(gpu("GPU-a"))
+    run.wait_until(lambda: project.notes("batches"))
+    plug_in(gpu("GPU-a", used=15.5))
+    project.write("go", "")
+    run.wait_until(lambda: run.stderr.count(waiting) == 2)
+    plug_in(gpu("GPU-a"))
+    assert run.finish().counts == {"stored": 300}
+    assert run.stderr.count("Going on after waiting") == 2
+
+
+@pytest.mark.parametrize(
+    ("card", "gib"),
+    [
+        pytest.param(gpu("GPU-a"), 17, id="alone"),
+        pytest.param(gpu("GPU-a", used=4), 17, id="beside a neighbour"),
+        pytest.param(gpu("GPU-a", used=4, processes=[(1, 4 * GIB)]), 13, id="in a container"),
+    ],
+)
+def test_a_record_too_large_for_the_device_fails_alone(project, plug_in, card, gib):
+    plug_in(card)
+    project.job(HUNGRY)
+    project.write("go", "")
+    project.records({"id": n, "gib": gib if n == 70 else 1} for n in range(200))
+    run = project.run(status=1)
+    assert run.counts == {"stored": 199, "failed": 1}
+    [failure] = project.failures()
+    assert (failure["key"], failure["stage"]) == (70, "infer")
+    assert "does not fit on GPU 0 (Fake) alone" in failure["error"]
+    assert "Waiting for memory" not in run.stderr
+
+
+def test_a_sticky_error_gives_a_fresh_consumer_and_fails_only_its_record(project, plug_in):
+    plug_in(gpu("GPU-a"))
+    project.job("""
+        import threading, fake_cuda, torch
+
+        class Results(Job):
+            key = "id"
+            thread_safe = True
+
+            def load_model(self, device):
+                note("loads", os.getpid())
+
+            def infer(self, items):
+                note("lanes", (os.getpid(), threading.get_ident(), id(fake_cuda.current_stream())))
+                if any(item["id"] == 40 for item in items):
+                    fake_cuda.poison()
+                return [{"twice": torch.tensor(2 * item["id"])} for item in items]
+    """)
+    project.records(400)
+    assert project.run("--set", "device.batch_size=8", status=1).counts == {
+        "stored": 399,
+        "failed": 1,
+    }
+    [failure] = project.failures()
+    assert failure["key"] == 40 and "device-side assert" in failure["error"]
+    assert all(each["twice"] == 2 * each["_id"] for each in project.stored())
+    assert len(set(project.notes("loads"))) > 1
+    lanes = {tuple(line.split(",")) for line in project.notes("lanes")}
+    assert len({(pid, stream) for pid, _, stream in lanes}) == len(lanes)
