@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from pipeline.core.summary import COUNTS, Summary
 from pipeline.engine.stage import Meter, Stage
 from pipeline.engine.supervisor import Supervisor
+from pipeline.host.limits import idle_seconds
 from pipeline.policy.verdict import Shares, bottleneck, verdict
 
 _RECENT_SAMPLES = 20
@@ -23,7 +24,7 @@ class Report:
         self.started = time.monotonic()
         supervisor.meter()
         supervisor.load_seconds = 0.0
-        self._at_start = self._meters()
+        self._at_start, self._idle_at_start = self._meters(), idle_seconds()
         self._recent: deque[tuple[float, int, dict[str, Meter]]] = deque(maxlen=_RECENT_SAMPLES)
         self.seconds_left: float | None = None
 
@@ -59,8 +60,11 @@ class Report:
         summary.seconds = time.monotonic() - self.started
         summary.stages = [_rounded(each) for each in shares]
         summary.bottleneck = bottleneck(shares).name
+        idle = (idle_seconds() - self._idle_at_start) / max(summary.seconds, 1e-9)
+        if not supervisor.pool.elastic:  # The workers are on other hosts, of which we know less.
+            idle = supervisor.cores
         summary.verdict = verdict(
-            shares, supervisor.cores, supervisor.on_gpu, supervisor.info.custom_write
+            shares, supervisor.cores, idle, supervisor.on_gpu, supervisor.info.custom_write
         )
         if supervisor.load_seconds > max(1.0, 0.2 * summary.seconds):
             summary.verdict += (

@@ -1,24 +1,42 @@
 """How large a device's batches are, in padded cost, and how many run at once."""
 
+import math
+
 from msgspec import Struct
 from msgspec.structs import replace
 
-from pipeline.policy.climb import Climb, capped, observe
+from pipeline.policy.climb import (
+    LONGEST_TURN_SECONDS,
+    Climb,
+    Terms,
+    capped,
+    moved,
+    observe,
+    without_trial,
+)
 
 UNLIMITED = 2**40
 MOST_STREAMS = 4
-_MOST_CPU_LANES = 8  # Beyond this, lanes mostly wait for the interpreter lock.
-_HEADROOM = 0.85
-_FIRST_PATIENCE = 64
-_LONGEST_PATIENCE = 512
+_MOST_CPU_LANES = 32
+_HEADROOM = 0.96
+_SMALLEST_STEP = 1.03
+_FIRST_PATIENCE_SECONDS = 2.0
+_LONGEST_PATIENCE_SECONDS = 16.0
+
+# Quick batches grow unless that is worse, as each costs the host time that is not measured here.
+# Slow ones shrink unless that is worse, as they hold memory and make the end of a run uneven.
+_QUICK = Terms(to_grow=0.97, to_shrink=1.05)
+_EVEN = Terms(to_grow=1.01, to_shrink=1.02)
+_SLOW = Terms(to_grow=1.03, to_shrink=0.995)
+_STREAMS = Terms(to_grow=1.025, to_shrink=1.02, most_turns=8)
 
 
 class Budget(Struct, frozen=True):
     climb: Climb
     overflow: int = UNLIMITED  # The smallest padded cost that ran out of memory.
     fits: int = 0  # The largest below it that did not.
-    calm: int = 0  # Batches since then.
-    patience: int = _FIRST_PATIENCE  # Calm batches after which the overflow is doubted.
+    calm: float = 0.0  # Seconds of work since then.
+    patience: float = _FIRST_PATIENCE_SECONDS  # The calm after which the overflow is doubted.
 
 
 def first_batch_items(free_bytes: int) -> int:
@@ -30,35 +48,66 @@ def after_batch(
     budget: Budget, asked: int, real: int, padded: int, seconds: float, ceiling: int, on_gpu: bool
 ) -> Budget:
     """Account for a full batch. `ceiling` is what memory and `call_seconds` allow now."""
-    budget = replace(budget, fits=max(budget.fits, padded), calm=budget.calm + 1)
-    if budget.overflow < UNLIMITED and (budget.calm > budget.patience or padded >= budget.overflow):
-        longer = min(_LONGEST_PATIENCE, 2 * budget.patience)
-        budget = Budget(Climb(budget.climb.best), fits=budget.fits, patience=longer)
+    calm = budget.calm + min(seconds, LONGEST_TURN_SECONDS)
+    budget = replace(budget, fits=max(budget.fits, padded), calm=calm)
+    if padded >= budget.overflow:  # There is more room than there was.
+        budget = Budget(budget.climb, fits=padded)
+    doubted = budget.overflow < UNLIMITED and budget.calm > budget.patience
 
     def neighbour(best: int, upward: bool) -> int:
         if not upward:
             return max(1, best // 2)
-        larger = min(2 * best, ceiling, (best + budget.overflow) // 2)
-        return larger if larger > 1.05 * best else best
+        short_of_overflow = budget.overflow * 5 // 4 if doubted else (best + budget.overflow) // 2
+        larger = min(2 * best, ceiling, short_of_overflow)
+        return larger if larger > _SMALLEST_STEP * best else best
 
-    # Where larger is no worse it is kept on a GPU, as it leaves the host more time per launch.
-    eager = budget.overflow < UNLIMITED or (on_gpu and seconds < 0.1)
-    climb = observe(budget.climb, asked, real, seconds, neighbour, 0.97 if eager else 1.02)
+    climb = budget.climb
+    if doubted and not climb.trial and neighbour(climb.best, True) >= budget.overflow:
+        climb = replace(climb, upward=True, rest=0.0)
+        budget = replace(budget, calm=0.0, patience=min(_LONGEST_PATIENCE_SECONDS, 2 * calm))
+    climb = observe(climb, asked, real, seconds, neighbour, _terms(budget, seconds, on_gpu))
     return replace(budget, climb=capped(climb, ceiling))
+
+
+def _terms(budget: Budget, seconds: float, on_gpu: bool) -> Terms:
+    climb = budget.climb
+    smaller = climb.of_best if climb.upward else climb.of_trial
+    seconds = smaller.seconds / smaller.turns if smaller.turns else seconds
+    if budget.overflow < UNLIMITED or seconds < (0.05 if on_gpu else 0.005):
+        return _QUICK
+    return _SLOW if seconds > (0.2 if on_gpu else 0.1) else _EVEN
 
 
 def after_overflow(budget: Budget, padded: int) -> Budget:
     """Account for a batch that ran out of memory."""
-    fits = budget.fits if budget.fits < padded else 0  # Else the device has less room than it had.
-    best = max(1, min(budget.climb.best, max(fits, padded // 2)))
-    return Budget(Climb(best), min(budget.overflow, padded), fits, 0, budget.patience)
+    fits = budget.fits
+    if fits >= padded:  # The device has less room than it had: a little less, or much less.
+        fits = int(0.95 * padded) if budget.calm and padded > 0.9 * fits else 0
+    climb = moved(budget.climb, min(budget.climb.best, max(fits, padded // 2)))
+    if climb.best == budget.climb.best and padded >= budget.overflow:  # Nothing has changed.
+        climb = replace(without_trial(budget.climb), rest=budget.climb.next_rest)
+    return Budget(climb, min(budget.overflow, padded), fits, 0.0, budget.patience)
+
+
+def is_tight(budget: Budget, ceiling: int) -> bool:
+    """Whether memory holds the budget down, so that streams have to share it."""
+    return 2 * budget.climb.best > min(budget.overflow, ceiling)
+
+
+def shared_out(budget: Budget, lanes_before: int, lanes: int) -> Budget:
+    """The same memory, for another number of streams."""
+    climb = moved(budget.climb, budget.climb.best * lanes_before // lanes)
+    if budget.overflow == UNLIMITED:
+        return Budget(climb)
+    overflow, fits = (each * lanes_before // lanes for each in (budget.overflow, budget.fits))
+    return replace(budget, climb=climb, overflow=overflow, fits=fits)
 
 
 def memory_ceiling(room_bytes: float, bytes_per_cost: float, lanes: int) -> int:
     """The padded cost that fits. Each stream keeps its own peak, so each needs the room."""
     if bytes_per_cost <= 0:
         return UNLIMITED
-    return max(1, int(_HEADROOM * room_bytes / (lanes * bytes_per_cost)))
+    return max(1, int(min(UNLIMITED, _HEADROOM * room_bytes / (lanes * bytes_per_cost))))
 
 
 def time_ceiling(padded: int, seconds: float, call_seconds: float) -> int:
@@ -72,9 +121,14 @@ def after_period(streams: Climb, count: int, work: float, seconds: float, most: 
     def neighbour(best: int, upward: bool) -> int:
         return min(most, best + 1) if upward else max(1, best - 1)
 
-    return capped(observe(streams, count, work, seconds, neighbour, 1.04, 1.02), most)
+    return capped(observe(streams, count, work, seconds, neighbour, _STREAMS), most)
 
 
 def cpu_lanes(cores: int, thread_safe: bool) -> int:
-    """Narrow lanes beat one wide call, where the job allows them."""
-    return min(cores, _MOST_CPU_LANES) if thread_safe else 1
+    """Narrow lanes beat one wide call, where the job allows them. All are equally wide."""
+    if not thread_safe:
+        return 1
+    if cores <= _MOST_CPU_LANES:
+        return cores
+    counts = range(_MOST_CPU_LANES // 2, _MOST_CPU_LANES + 1)
+    return max(counts, key=lambda lanes: lanes * math.pow(cores // lanes, 0.8))

@@ -1,31 +1,56 @@
 """Finds the size at which work goes fastest, using real work as the probe.
 
 The best size so far and a neighbour take turns. Turns that follow each other see like items and
-a like machine, so the comparison survives mixed lengths and busy cores.
+a like machine, so the comparison survives mixed lengths and busy cores. A trial ends as soon as
+the difference stands out from the noise: after one turn each if it is large.
 """
 
+import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-_TURNS = 5  # Each, before a close call is decided.
-_CLEAR_GAIN = 1.2
-_FIRST_REST = 16
-_LONGEST_REST = 256
+LONGEST_TURN_SECONDS = 0.5  # A slower turn counts as this much, so that a rest spans several.
+_CERTAINTY = 2.5  # Standard errors at the first turn, falling to none at the last.
+_CERTAINTY_UPHILL = 1.25  # On top, one way only, so that noise cannot swing a size to and fro.
+_CLEAR_GAIN = 0.15
+_GAIN_PER_TURNABOUT = 0.025
+_FIRST_REST_SECONDS = 0.1
+_LONGEST_REST_SECONDS = 4.0
+_REST_PER_SECOND_LOST = 60
+
+
+class Terms(NamedTuple):
+    """What a trial must gain. The way that asks for more also asks for more certainty."""
+
+    to_grow: float
+    to_shrink: float
+    most_turns: int = 24  # Each. A close call costs little, as both sizes are about as fast.
 
 
 class Tally(Struct, frozen=True):
-    work: float = 0.0
-    seconds: float = 0.0
+    """Sums of the logarithms of the turns' rates, which one stalled turn cannot swamp."""
+
     turns: int = 0
+    total: float = 0.0
+    squares: float = 0.0
+    seconds: float = 0.0
 
     def plus(self, work: float, seconds: float) -> "Tally":
-        return Tally(self.work + work, self.seconds + seconds, self.turns + 1)
+        rate = math.log(work / max(seconds, 1e-9))
+        return Tally(
+            self.turns + 1, self.total + rate, self.squares + rate**2, self.seconds + seconds
+        )
 
     @property
-    def rate(self) -> float:
-        return self.work / max(self.seconds, 1e-9)
+    def mean(self) -> float:
+        return self.total / self.turns
+
+    @property
+    def scatter(self) -> float:
+        return max(0.0, self.squares - self.total * self.mean)
 
 
 class Climb(Struct, frozen=True):
@@ -34,8 +59,11 @@ class Climb(Struct, frozen=True):
     of_best: Tally = Tally()
     of_trial: Tally = Tally()
     upward: bool = True
-    rest: int = 0  # Turns until the next trial.
-    next_rest: int = _FIRST_REST
+    rest: float = 0.0  # Seconds of work until the next trial.
+    next_rest: float = _FIRST_REST_SECONDS
+    rose: bool = True  # The way that the best size last moved.
+    turnabouts: float = 0.0  # The recent ones. Each makes the next one harder.
+    variance: float = 0.08**2  # Of one turn, as the last trial found it.
 
     @property
     def size(self) -> int:
@@ -49,39 +77,65 @@ def observe(
     work: float,
     seconds: float,
     neighbour: Callable[[int, bool], int],
-    gain_to_grow: float = 1.02,
-    gain_to_shrink: float = 1.05,
+    terms: Terms,
 ) -> Climb:
     """Account for one turn at `size`. `neighbour(best, upward)` gives the size to try next."""
     if not climb.trial:
         if climb.rest > 0:
-            return replace(climb, rest=climb.rest - 1)
-        trial = neighbour(climb.best, climb.upward)
-        return _turn_back(climb) if trial == climb.best else replace(climb, trial=trial)
+            return replace(climb, rest=climb.rest - min(seconds, LONGEST_TURN_SECONDS))
+        for upward in (climb.upward, not climb.upward):
+            if (trial := neighbour(climb.best, upward)) != climb.best:
+                return replace(climb, trial=trial, upward=upward)
+        return climb
     if size == climb.best:
         climb = replace(climb, of_best=climb.of_best.plus(work, seconds))
     elif size == climb.trial:
         climb = replace(climb, of_trial=climb.of_trial.plus(work, seconds))
-    turns = min(climb.of_best.turns, climb.of_trial.turns)
-    if not turns:
+    best, tried = climb.of_best, climb.of_trial
+    if not (turns := min(best.turns, tried.turns)):
         return climb
-    gain = climb.of_trial.rate / climb.of_best.rate
-    clear = gain > _CLEAR_GAIN if climb.upward else gain > _CLEAR_GAIN and turns > 1
-    hopeless = turns > 1 and gain < 1 / _CLEAR_GAIN
-    if clear or (turns >= _TURNS and gain >= (gain_to_grow if climb.upward else gain_to_shrink)):
+
+    # The earlier variance counts as two turns' worth.
+    variance = (2 * climb.variance + best.scatter + tried.scatter) / (best.turns + tried.turns)
+    error = math.sqrt(variance * (1 / best.turns + 1 / tried.turns))
+    gain = tried.mean - best.mean
+    needed = terms.to_grow if climb.upward else terms.to_shrink
+    uphill = needed > min(terms.to_grow, terms.to_shrink)
+    turnabout = climb.upward != climb.rose
+    lead = gain - math.log(needed) - turnabout * climb.turnabouts * _GAIN_PER_TURNABOUT
+    doubt = error * _CERTAINTY * max(0.0, 1 - turns / terms.most_turns)
+    if lead > doubt + uphill * error * _CERTAINTY_UPHILL and (climb.upward or turns > 1):
         trial = neighbour(climb.trial, climb.upward)
-        return Climb(climb.trial, trial if trial != climb.trial else 0, upward=climb.upward)
-    return _turn_back(climb) if hopeless or turns >= _TURNS else climb
+        trial = trial if trial != climb.trial else 0
+        won = Climb(climb.trial, trial, upward=climb.upward, rose=climb.upward, variance=variance)
+        if gain - 2 * error > _CLEAR_GAIN:
+            return won
+        turnabouts = min(3, climb.turnabouts + turnabout)
+        return replace(won, turnabouts=turnabouts, next_rest=climb.next_rest)
+    if turns >= terms.most_turns or (lead < -doubt and (turns > 1 or not climb.upward)):
+        lost = tried.seconds * (1 - math.exp(min(0.0, gain)))
+        return replace(
+            without_trial(climb),
+            upward=not climb.upward,
+            turnabouts=0.85 * climb.turnabouts,
+            rest=max(climb.next_rest, min(_REST_PER_SECOND_LOST * lost, 16 * climb.next_rest)),
+            next_rest=min(_LONGEST_REST_SECONDS, 2 * climb.next_rest),
+            variance=variance,
+        )
+    return climb
+
+
+def moved(climb: Climb, best: int) -> Climb:
+    """Search afresh from a size, as what was learnt no longer holds."""
+    return Climb(max(1, best), variance=climb.variance)
 
 
 def capped(climb: Climb, ceiling: int) -> Climb:
     """Bring the best size and the trial under a limit that has just been learnt."""
-    ceiling = max(1, ceiling)
-    if max(climb.best, climb.trial) <= ceiling:
+    if max(climb.best, climb.trial) <= max(1, ceiling):
         return climb
-    return Climb(min(climb.best, ceiling))
+    return replace(without_trial(climb), best=max(1, min(climb.best, ceiling)))
 
 
-def _turn_back(climb: Climb) -> Climb:
-    longer = min(_LONGEST_REST, climb.next_rest * 2)
-    return Climb(climb.best, upward=not climb.upward, rest=climb.next_rest, next_rest=longer)
+def without_trial(climb: Climb) -> Climb:
+    return replace(climb, trial=0, of_best=Tally(), of_trial=Tally())

@@ -1,17 +1,22 @@
 """How many workers a stage gets."""
 
 import math
+import statistics
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 MOST_THREADS = 48  # In one process.
+MOST_PROCESSES = 512
 _SATURATED = 0.85
-_SLACK = 0.6
-_AIM = 0.75
-_PATIENCE = 4
-_FIRST_HOLD = 8
-_LONGEST_HOLD = 128
+_SLACK = 0.42
+_AIM = 0.6
+_FIRST_PATIENCE = 6
+_LONGEST_PATIENCE = 96
+_MOST_PERIODS_TO_JUDGE = 8
+_LONGEST_HOLD = 64
+_CHANGED = 0.15
+_SPARE_SHARE = 0.06
 
 
 class Load(Struct, frozen=True):
@@ -22,62 +27,124 @@ class Load(Struct, frozen=True):
     rate: float  # Records a second.
 
 
+class Bounds(Struct, frozen=True):
+    floor: int
+    ceiling: int
+    usual: int  # Up to this many, slots are never in each other's way.
+    stride: int = 2  # How many times over a stage may grow in one step.
+
+
 class Size(Struct, frozen=True):
     slots: int
-    before: int = 0  # The size before a step that has yet to prove itself.
-    rate_before: float = 0.0
-    slack_periods: int = 0
-    hold: int = 0  # Periods in which not to grow.
-    next_hold: int = _FIRST_HOLD
-    timid: bool = False  # The last step failed, so the next is smaller.
+    # While the stage is saturated:
+    rate: float = 0.0  # The logarithm, smoothed. It stands still while a step is judged.
+    wobble: float = 0.05  # How far one period's strays from it.
+    proven: float = -math.inf  # The best that one slot has done.
+    hold: int = 0  # Periods in which to take no step.
+    next_hold: int = 0  # 0 while steps pay in full. Else they are smaller.
+    # While a step has yet to prove itself:
+    before: int = 0
+    rates_since: tuple[float, ...] = ()
+    # While it has slots to spare:
+    slack: tuple[float, ...] = ()  # Each period's busy share.
+    patience: int = _FIRST_PATIENCE
+    shrunk: bool = False
 
 
-def resize(size: Size, load: Load, floor: int, ceiling: int) -> Size:
+def resize(size: Size, load: Load, bounds: Bounds) -> Size:
     """Grow a saturated stage, undo a step that did not pay, and shrink slowly."""
-    ceiling = max(floor, ceiling)
-    if size.slots > ceiling:
-        return Size(ceiling)
-    saturated = load.busy >= _SATURATED and load.backlog >= 0.5
+    if size.slots > bounds.ceiling:
+        return afresh(size, bounds.ceiling)
+    rate = math.log(max(load.rate, 1e-9))
     if size.before:
-        hoped = size.slots / size.before - 1
-        if load.busy >= _SATURATED and load.rate < size.rate_before * (1 + hoped / 4):
-            longer = min(_LONGEST_HOLD, 2 * size.next_hold)
-            hold = size.next_hold if size.timid else 1
-            return Size(size.before, hold=hold, next_hold=longer, timid=True)
-        size = Size(size.slots)
-    if size.hold:
-        size = replace(size, hold=size.hold - 1)
-    elif saturated and size.slots < ceiling:
-        step = max(1, size.slots // 4) if size.timid else size.slots
-        slots = min(ceiling, size.slots + step)
-        return replace(size, slots=slots, before=size.slots, rate_before=load.rate, slack_periods=0)
-    if load.busy >= _SLACK:
-        return replace(size, slack_periods=0)
-    if size.slack_periods < _PATIENCE:
-        return replace(size, slack_periods=size.slack_periods + 1)
-    needed = math.ceil(load.busy * size.slots / _AIM)
-    return Size(min(size.slots, max(floor, needed, size.slots * 3 // 4)))
+        size = _judged(size, rate) if load.busy >= _SATURATED else afresh(size, size.slots)
+        if size.before or size.hold:
+            return size
+    if load.busy >= _SATURATED and load.backlog >= 0.5:
+        return _pressed(replace(size, slack=()), rate, bounds)
+    if load.busy:
+        size = replace(size, proven=max(size.proven, rate - math.log(load.busy * size.slots)))
+    slack = (*size.slack, load.busy) if load.busy < _SLACK else ()
+    if len(slack) < size.patience:
+        return replace(size, slack=slack, hold=max(0, size.hold - 1))
+    needed = math.ceil(max(slack) * size.slots / _AIM)
+    slots = min(size.slots, max(bounds.floor, needed, size.slots // 2))
+    return replace(afresh(size, slots), shrunk=size.shrunk or slots < size.slots)
+
+
+def afresh(size: Size, slots: int) -> Size:
+    return Size(slots, proven=size.proven, wobble=size.wobble, patience=size.patience)
+
+
+def _judged(size: Size, rate: float) -> Size:
+    """Keep the last step or undo it, as soon as its effect stands out from the noise."""
+    rates = (*size.rates_since, rate)
+    gain, hoped = statistics.fmean(rates) - size.rate, math.log(size.slots / size.before)
+    lead = gain - (0.2 * hoped if hoped > 0 else 0.12 * hoped)
+    doubt = 2.5 * size.wobble * math.sqrt(1 / len(rates) + 0.2)
+    if abs(lead) < doubt and len(rates) < _MOST_PERIODS_TO_JUDGE:
+        return replace(size, rates_since=rates)
+    judged = replace(size, before=0, rates_since=())
+    if lead < 0:
+        hold = max(2, size.next_hold)
+        proven = size.proven if hoped > 0 else size.rate - math.log(size.before)
+        longer = min(_LONGEST_HOLD, 3 * hold)
+        return replace(judged, slots=size.before, proven=proven, hold=hold, next_hold=longer)
+    if hoped > 0 and gain > 0.7 * hoped:
+        return replace(judged, rate=size.rate + gain, next_hold=0)
+    return replace(judged, rate=size.rate + gain, hold=4, next_hold=max(4, size.next_hold))
+
+
+def _pressed(size: Size, rate: float, bounds: Bounds) -> Size:
+    """The next step for a stage that holds the others back."""
+    strayed = abs(rate - size.rate)
+    if size.rate and strayed < _CHANGED + 3 * size.wobble:
+        rate = size.rate + (rate - size.rate) / 4
+        size = replace(size, wobble=size.wobble + (strayed - size.wobble) / 8)
+    elif size.hold:  # The work or the machine has changed, so an earlier failure says little.
+        size = replace(size, hold=3, next_hold=2)
+    each = rate - math.log(size.slots)
+    size = replace(size, rate=rate, proven=max(size.proven, each), hold=max(0, size.hold - 1))
+    at_ceiling = size.slots == bounds.ceiling
+    # Slots that get far less done than they once did may be in each other's way.
+    crowded = size.slots >= 2 * bounds.usual and each < size.proven - math.log(2.2)
+    if crowded and (size.hold == 1 or at_ceiling):
+        return replace(size, slots=size.slots // 2, before=size.slots, hold=0)
+    if size.hold or at_ceiling:
+        return size
+    slots = math.ceil(size.slots * (4 / 3 if size.next_hold else bounds.stride))
+    slots = min(slots, bounds.ceiling)
+    patience = min(_LONGEST_PATIENCE, 4 * size.patience) if size.shrunk else size.patience
+    return replace(size, slots=slots, before=size.slots, patience=patience, shrunk=False)
+
+
+def stride(used_cores: float, idle_cores: float) -> int:
+    """A stage that mostly waits can take larger steps, as its slots cost next to nothing."""
+    return 4 if 4 * used_cores < idle_cores else 2
 
 
 def process_ceiling(
     processes: int, cores: int, used_cores: float, idle_cores: float, affordable: int
 ) -> int:
-    """The most processes that a stage may have. More than the cores only if they mostly wait."""
-    each = max(used_cores / processes, 0.02)
-    by_cpu = max(cores, min(8 * cores, processes + int(max(0.0, idle_cores - 0.25) / each)))
-    return max(1, min(by_cpu, affordable))
+    """The most processes that a stage may have. More than the cores only if some stand idle."""
+    spare = idle_cores > _SPARE_SHARE * cores
+    more = math.ceil(idle_cores / max(used_cores / processes, 0.01)) if spare else 0
+    return max(1, min(max(cores, min(MOST_PROCESSES, processes + more)), affordable))
 
 
 def thread_processes(processes: int, used_cores: float, idle_cores: float, affordable: int) -> int:
     """Threads share an interpreter lock, so a stage that nears a core a process gets another."""
-    if used_cores > 0.7 * processes and idle_cores >= 0.75:
+    if used_cores > 0.7 * processes and idle_cores >= (0.75 if used_cores < 0.85 else 0.15):
         processes += max(1, min(processes, int(idle_cores)) // 2)
-    elif used_cores < 0.3 * (processes - 1):
+    elif used_cores < 0.4 * (processes - 1):
         processes -= 1
     return max(1, min(processes, affordable))
 
 
 def consumer_cores(cores: int, used_by_others: float, consumers: int, current: int) -> int:
-    """The cores for each consumer on the CPU. It changes only on a clear difference."""
+    """The cores for each consumer on the CPU: every one that the other stages leave in part."""
     share = (cores - used_by_others) / consumers
-    return current if abs(share - current) < 0.75 else max(1, round(share))
+    slack = 0.03 * current
+    if current - 1 - slack < share < current + 0.2 + slack:
+        return current
+    return max(1, min(math.ceil(share - 0.2), -(-cores // consumers)))

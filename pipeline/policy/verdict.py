@@ -4,6 +4,13 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
+_FULL = 0.8
+_FIXES = {
+    "lookup": "An index on the joined field, fewer fields or a nearer MongoDB",
+    "write": "A faster disk or fewer indexes",
+    "write hook": "A faster write hook",
+}
+
 
 class Shares(Struct, frozen=True):
     """How a stage's workers spent their time. The three shares add up to 1."""
@@ -22,30 +29,30 @@ def bottleneck(stages: Sequence[Shares]) -> Shares:
     return [stage for stage in stages if stage.busy >= 0.95 * busiest][-1]
 
 
-def verdict(stages: Sequence[Shares], cores: int, on_gpu: bool, custom_write: bool) -> str:
+def verdict(
+    stages: Sequence[Shares], cores: int, idle_cores: float, on_gpu: bool, custom_write: bool
+) -> str:
+    """`idle_cores` is the host's: it tells a stage that lacks a core from one that waits."""
     slow = bottleneck(stages)
     device = "GPU" if on_gpu else "model"
     infer = next((stage for stage in stages if stage.name == "infer"), None)
     waited = ""
     if infer is not None and slow is not infer:
         waited = f", and the {device} waited {1 - infer.busy:.0%} of the time"
-    gpu_no_help = "; a faster GPU would not" if on_gpu and waited else ""
+    would_help = "would help; a faster GPU would not." if on_gpu and waited else "would help."
     busy = f"busy {slow.busy:.0%} of the time"
-    cores_full = sum(stage.cores for stage in stages) >= 0.7 * cores
-    computes = slow.cores >= 0.5 * min(slow.workers, cores) * slow.busy or cores_full
+    ours = min(cores, sum(stage.cores for stage in stages))
+    in_use = max(ours, cores - idle_cores)
+    # A stage that never computes gains nothing from a core, however full they are.
+    lacks_cores = in_use >= _FULL * cores * slow.busy and slow.cores >= 0.02 * slow.busy
+    crowded = lacks_cores and in_use - ours >= 0.25 * cores
+    more_cores = "More cores, or less other work on them," if crowded else "More cores"
 
     if slow.busy < 0.25:
         return f"No stage was under load: the busiest, {slow.name}, was {busy}."
     if slow.name == "input":
         finding = f"reading and checking the records kept it {busy}"
-        remedy = f"A faster source, plain JSON lines or a nearer MongoDB would help{gpu_no_help}."
-    elif slow.name == "preprocess" and computes:
-        finding = f"{min(slow.cores, cores):.1f} of {cores} cores busy"
-        more = "More cores" if cores_full or slow.workers >= cores else "More workers.preprocess"
-        remedy = f"{more} would help{gpu_no_help}."
-    elif slow.name == "preprocess":
-        finding = f"its workers were {busy}, mostly waiting and not computing"
-        remedy = f"Faster files or services behind preprocess would help{gpu_no_help}."
+        remedy = f"A faster source, plain JSON lines or a nearer MongoDB {would_help}"
     elif slow.name == "infer":
         finding = f"the {device} was {busy}" + ("" if on_gpu else ", on the CPU")
         remedy = (
@@ -53,11 +60,18 @@ def verdict(stages: Sequence[Shares], cores: int, on_gpu: bool, custom_write: bo
             if on_gpu
             else "A GPU or a smaller model would help."
         )
-    else:
+    elif slow.name != "preprocess":
         finding = f"its workers were {busy}"
-        fixes = {
-            "lookup": "An index on the joined field, fewer fields or a nearer MongoDB",
-            "write": "A faster write hook" if custom_write else "A faster disk or fewer indexes",
-        }
-        remedy = f"{'More cores' if cores_full else fixes[slow.name]} would help{gpu_no_help}."
+        fix = _FIXES["write hook" if slow.name == "write" and custom_write else slow.name]
+        # MongoDB may be what fills the cores, and then the stage's own fix comes first.
+        remedy = f"{fix} {would_help}" + (" So might more cores." if lacks_cores else "")
+    elif lacks_cores or slow.cores >= 0.5 * min(slow.workers, cores) * slow.busy:
+        finding = f"{in_use:.1f} of {cores} {'core' if cores == 1 else 'cores'} busy"
+        if crowded:
+            finding += f" ({in_use - ours:.1f} with other programs, such as MongoDB)"
+        few = not lacks_cores and slow.workers < cores
+        remedy = f"{'More workers.preprocess' if few else more_cores} {would_help}"
+    else:
+        finding = f"its workers were {busy}, mostly waiting and not computing"
+        remedy = f"Faster files or services behind preprocess {would_help}"
     return f"{slow.name} is the bottleneck: {finding}{waited}. {remedy}"

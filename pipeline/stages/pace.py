@@ -1,13 +1,18 @@
 """A consumer's running account: batch size, streams and appetite. The policies decide."""
 
+from collections import deque
+from statistics import fmean
+
 from msgspec.structs import replace
 
 from pipeline.core.messages import Role
-from pipeline.policy import batching, budget
+from pipeline.policy import batching
+from pipeline.policy import budget as policy
 from pipeline.policy.batching import Batch, Entry
-from pipeline.policy.climb import Climb, capped
+from pipeline.policy.climb import Climb, capped, moved, without_trial
 
-_PERIOD_SECONDS = 1.0
+_PERIOD_SECONDS = 0.4
+_STALE_SECONDS = 1.5
 _UNBATCHED_ITEMS = 8
 
 
@@ -20,14 +25,17 @@ class Pace:
         self.fixed_items = device.batch_size if isinstance(device.batch_size, int) else fixed
         self._fixed_streams = device.streams if isinstance(device.streams, int) else 0
         self.cores = role.cores
-        self._budget: budget.Budget | None = None
+        self._budget: policy.Budget | None = None
         self._streams = Climb(2)
         self._mean_length = 1.0
-        self._memory_ceiling = budget.UNLIMITED
+        self._room_bytes = float("inf")
         self._bytes_per_cost = 0.0
         self._measured_cost = 0
         self._items = self._item_seconds = 0.0
         self._period_start, self._period_work = now, 0
+        self._finishes: deque[tuple[float, int, int]] = deque(maxlen=128)  # When, budget, lanes.
+        self._rounds: dict[int, list[tuple[int, float]]] = {}  # By budget: work and seconds.
+        self._streams_reviewed_at = now
         self.batch_items = 0.0
 
     @property
@@ -36,7 +44,7 @@ class Pace:
             return self._fixed_streams
         if self._on_gpu:
             return self._streams.size
-        return budget.cpu_lanes(self.cores, self._role.info.thread_safe)
+        return policy.cpu_lanes(self.cores, self._role.info.thread_safe)
 
     @property
     def threads(self) -> int:
@@ -46,7 +54,11 @@ class Pace:
 
     @property
     def budget(self) -> int:
-        return self.fixed_items or (self._budget.climb.size if self._budget else 1)
+        if self.fixed_items or not self._budget:
+            return self.fixed_items or 1
+        if self._streams.trial and self._is_tight:
+            return max(1, self._budget.climb.best * self._streams.best // self.lanes)
+        return self._budget.climb.size
 
     @property
     def span(self) -> int:
@@ -66,13 +78,23 @@ class Pace:
     def _rate(self) -> float:
         return self.lanes * self._items / self._item_seconds if self._item_seconds else 0.0
 
+    @property
+    def _memory_ceiling(self) -> int:
+        lanes = self._fixed_streams or self._streams.best
+        ceiling = policy.memory_ceiling(self._room_bytes, self._bytes_per_cost, lanes)
+        return max(ceiling, round(self._mean_length))  # Any less cuts the same batches of one.
+
+    @property
+    def _is_tight(self) -> bool:
+        return bool(self._budget and policy.is_tight(self._budget, self._memory_ceiling))
+
     def arrived(self, entries: list[Entry]) -> None:
         if self._mixed:
             mean = sum(entry[0] for entry in entries) / len(entries)
             weight = len(entries) / (len(entries) + 64) if self._budget else 1.0
             self._mean_length += weight * (mean - self._mean_length)
         if not self._budget:
-            self._budget = budget.Budget(
+            self._budget = policy.Budget(
                 Climb(max(1, round(self._role.first_batch * self._mean_length)))
             )
 
@@ -84,39 +106,75 @@ class Pace:
         self._measured_cost, self._bytes_per_cost = padded, peak_bytes / padded
 
     def room_is(self, room_bytes: float) -> None:
-        if self._budget and room_bytes != float("inf"):
-            self._memory_ceiling = budget.memory_ceiling(
-                room_bytes, self._bytes_per_cost, self.lanes
-            )
+        freed = self._is_tight and room_bytes > 1.25 * self._room_bytes
+        self._room_bytes = room_bytes
+        if self._budget:
+            if freed:
+                self._budget = policy.Budget(moved(self._budget.climb, self._budget.climb.best))
             climb = capped(self._budget.climb, self._memory_ceiling)
             self._budget = replace(self._budget, climb=climb)
 
     def overflowed(self, batch: Batch) -> None:
-        if self._budget:
-            self._budget = budget.after_overflow(self._budget, batch.padded)
+        if not self._budget:
+            return
+        padded = batch.padded
+        if self._streams.trial:  # The budget is kept in terms of the usual number of streams.
+            padded = padded * self.lanes // self._streams.best
+        self._budget = policy.after_overflow(self._budget, padded)
 
     def starved(self, now: float) -> None:
         self._period_start, self._period_work = now, 0
 
     def finished(self, batch: Batch, asked: int, seconds: float, now: float) -> None:
-        count, real, padded = len(batch.entries), batch.real, batch.padded
-        self._items, self._item_seconds = (
-            0.8 * self._items + count,
-            0.8 * self._item_seconds + seconds,
-        )
+        count, real = len(batch.entries), batch.real
+        self._items = 0.8 * self._items + count
+        self._item_seconds = 0.8 * self._item_seconds + seconds
         self.batch_items += (count - self.batch_items) * (0.2 if self.batch_items else 1)
-        if batch.full and self._budget and not self.fixed_items and not self._streams.trial:
-            in_time = budget.time_ceiling(padded, seconds, self._role.settings.limits.call_seconds)
-            ceiling = min(in_time, self._memory_ceiling)
-            self._budget = budget.after_batch(
-                self._budget, asked, real, padded, seconds, ceiling, self._on_gpu
-            )
-        self._period_work += real
-        elapsed = now - self._period_start
-        if self._on_gpu and not self._fixed_streams and elapsed > max(_PERIOD_SECONDS, 4 * seconds):
-            if self._streams.trial or not (self._budget and self._budget.climb.trial):
-                most = budget.MOST_STREAMS if self._role.info.thread_safe else 2
-                self._streams = budget.after_period(
-                    self._streams, self.lanes, self._period_work, elapsed, most
-                )
+        telling = self.lanes == 1 or self._followed_its_like(asked, now - seconds)
+        self._finishes.append((now, asked, self.lanes))
+        if telling and batch.full and not self.fixed_items and not self._streams.trial:
+            self._review_budget(asked, real, batch.padded, seconds)
+        if not self._on_gpu or self._fixed_streams:
+            return
+        if self._streams.trial and now - self._streams_reviewed_at > _STALE_SECONDS + 8 * seconds:
+            self._streams = without_trial(self._streams)  # It keeps running out of work.
+        if not telling and self._streams.trial:
             self.starved(now)
+            return
+        self._period_work += real
+        if (elapsed := now - self._period_start) > max(_PERIOD_SECONDS, 2 * seconds):
+            self._review_streams(elapsed)
+            self._streams_reviewed_at = now
+            self.starved(now)
+
+    def _followed_its_like(self, asked: int, started: float) -> bool:
+        """A batch may queue behind the other lanes', so only after its like is its time its own."""
+        earlier = (each for each in reversed(self._finishes) if each[0] <= started + 1e-6)
+        return next(earlier, (0.0, 0, 0))[1:] == (asked, self.lanes)
+
+    def _review_budget(self, asked: int, real: int, padded: int, seconds: float) -> None:
+        assert self._budget
+        # Lanes on a CPU finish in bursts, the lucky ones first, so a whole round makes one turn.
+        round_size = 1 if self._on_gpu or self.lanes <= 2 else self.lanes
+        self._rounds.setdefault(asked, []).append((real, seconds))
+        if len(self._rounds[asked]) < round_size:
+            return
+        reals, times = zip(*self._rounds.pop(asked), strict=True)
+        real, seconds = round(fmean(reals)), fmean(times)
+        climb = self._budget.climb
+        self._rounds = {k: v for k, v in self._rounds.items() if k in (climb.best, climb.trial)}
+        in_time = policy.time_ceiling(padded, seconds, self._role.settings.limits.call_seconds)
+        ceiling = min(in_time, self._memory_ceiling)
+        self._budget = policy.after_batch(
+            self._budget, asked, real, padded, seconds, ceiling, self._on_gpu
+        )
+
+    def _review_streams(self, elapsed: float) -> None:
+        assert self._budget
+        before, tight = self._streams, self._is_tight
+        if self._budget.climb.trial and not before.trial and before.rest <= 0:
+            return  # One trial at a time.
+        most = policy.MOST_STREAMS if self._role.info.thread_safe else 2
+        self._streams = policy.after_period(before, self.lanes, self._period_work, elapsed, most)
+        if tight and self._streams.best != before.best:
+            self._budget = policy.shared_out(self._budget, before.best, self._streams.best)

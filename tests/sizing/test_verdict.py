@@ -1,0 +1,63 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pipeline.policy.verdict import Shares, bottleneck, verdict
+
+STAGES = "input", "preprocess", "lookup", "infer", "write"
+
+
+def stages(slow, cores_used, workers=2):
+    return [
+        Shares(name, workers, 0.95, 0.05, 0, cores_used)
+        if name == slow
+        else Shares(name, 1, 0.29, 0.71, 0, 0.01)
+        for name in STAGES
+    ]
+
+
+@given(
+    st.lists(st.tuples(st.floats(0, 1), st.floats(0, 96)), min_size=5, max_size=5),
+    st.integers(1, 96),
+    st.floats(0, 200),
+    st.booleans(),
+    st.booleans(),
+)
+def test_the_verdict_names_a_stage_that_no_other_is_clearly_busier_than(
+    loads, cores, idle, on_gpu, custom_write
+):
+    shares = [
+        Shares(name, 2, busy, 1 - busy, 0, used)
+        for name, (busy, used) in zip(STAGES, loads, strict=True)
+    ]
+    slow, sentence = bottleneck(shares), verdict(shares, cores, idle, on_gpu, custom_write)
+    assert slow.busy >= 0.95 * max(each.busy for each in shares)
+    if slow.busy < 0.25:
+        assert sentence.startswith(f"No stage was under load: the busiest, {slow.name}")
+    else:
+        assert sentence.startswith(f"{slow.name} is the bottleneck") and "would help" in sentence
+    assert on_gpu or "faster GPU" not in sentence
+
+
+def test_a_pool_that_fills_the_cores_asks_for_more_cores():
+    assert verdict(stages("preprocess", 1.95), 2, 0.0, True, False) == (
+        "preprocess is the bottleneck: 2.0 of 2 cores busy, and the GPU waited 71% of the time. "
+        "More cores would help; a faster GPU would not."
+    )
+
+
+@pytest.mark.parametrize(
+    ("slow", "used", "workers", "idle", "words"),
+    [
+        ("preprocess", 0.5, 8, 0.1, "7.4 with other programs, such as MongoDB"),
+        ("preprocess", 0.5, 8, 7.2, "mostly waiting and not computing"),
+        ("preprocess", 0.001, 8, 0.1, "mostly waiting and not computing"),
+        ("preprocess", 1.9, 2, 6.0, "More workers.preprocess would help"),
+        ("lookup", 0.1, 4, 7.0, "An index on the joined field"),
+        ("lookup", 0.1, 4, 0.0, "So might more cores"),
+        ("infer", 1.0, 1, 6.0, "more cores would not"),
+        ("write", 0.1, 4, 7.0, "A faster disk"),
+    ],
+)
+def test_the_remedy_fits_the_cause(slow, used, workers, idle, words):
+    assert words in verdict(stages(slow, used, workers), 8, idle, True, False)
