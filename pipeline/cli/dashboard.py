@@ -40,17 +40,18 @@ def display(read: Callable[[], dict[str, Any]], watch: bool) -> None:
 
 
 def _fitted(status: dict[str, Any], console: Console) -> Group:
-    """On a low screen the history gives way, from its old end."""
-    whole = view(status, console.width)
-    excess = len(console.render_lines(whole)) - console.height
-    listed = min(_LISTED, len(status["submissions"]) + len(status["runs"])) - excess
-    return view(status, console.width, max(1, listed)) if excess > 0 else whole
+    """On a low screen the history gives way, from its old end, and then the blank lines."""
+    for listed in range(_LISTED, 0, -1):
+        shown = view(status, console.width, listed)
+        if len(console.render_lines(shown)) <= console.height:
+            return shown
+    return Group(*(part for part in shown.renderables if part != ""))
 
 
 def view(status: dict[str, Any], width: int, listed: int = _LISTED) -> Group:
     entries = sorted(status["submissions"] + status["runs"], key=lambda entry: entry["id"])
     running = [entry for entry in entries if entry["state"] == "running"]
-    parts: list[Any] = [*_headlines(status)]
+    parts: list[Any] = [*_headlines(status, bool(running))]
     for entry in running[:1]:
         parts += ["", *_progress(status, entry, width)]
     if status["stages"]:
@@ -62,6 +63,8 @@ def view(status: dict[str, Any], width: int, listed: int = _LISTED) -> Group:
         others = [entry for entry in entries if entry["state"] != "running"]
         shown = running + others[max(0, len(entries) - listed) :]
         parts += ["", _history(sorted(shown, key=lambda entry: entry["id"]), width)]
+        for entry in [each for each in shown if each["state"] == "failed" and each["error"]][-1:]:
+            parts.append(_line(f"{entry['id']} failed: {entry['error'].splitlines()[0]}", "red"))
     return Group(*parts)
 
 
@@ -71,12 +74,12 @@ def _line(text: str, style: str = "") -> Text:
     )
 
 
-def _headlines(status: dict[str, Any]) -> Iterator[Text]:
+def _headlines(status: dict[str, Any], running: bool) -> Iterator[Text]:
     daemon, submissions = status["daemon"], status["submissions"]
     if daemon["running"]:
         up = f"up (process {daemon['pid']}), {daemon['job']} into {daemon['collection']}"
         yield Text("Daemon: ") + _line(up, "green")
-        if daemon["activity"] and not status["waiting_for"]:
+        if daemon["activity"] and not running and not status["waiting_for"]:
             yield _line(f"Now: {daemon['activity']}")
         if daemon["reload_error"]:
             yield _line(f"The last reload failed: {daemon['reload_error'].splitlines()[0]}", "red")
@@ -151,7 +154,10 @@ def _history(entries: list[dict[str, Any]], width: int) -> Table:
         [
             Text(str(entry["id"])),
             Text(entry["state"], _COLOURS[entry["state"]]),
-            *(Text(f"{entry[name]:,}") for name in counts),
+            *(
+                Text(f"{entry[name]:,}" if entry["records"] or entry["finished"] else "-")
+                for name in counts
+            ),
             *[Text(log.duration(time.time() - entry["created"]))] * wide,
         ]
         for entry in entries

@@ -60,7 +60,8 @@ class Daemon:
             stack.callback(self._close)
             self._doorbell = Doorbell(self._state, self._presence.target)
             stack.callback(self._doorbell.close)
-            stack.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(self._doorbell.descriptor))
+            before = signal.set_wakeup_fd(self._doorbell.descriptor, warn_on_full_buffer=False)
+            stack.callback(signal.set_wakeup_fd, before)
             self._serve_metrics(settings)
             self._warm(self._session)
             self._notifier.ready()
@@ -241,7 +242,8 @@ class Daemon:
         while supervisor.flow.has_work and not self._reload_asked:
             self._show(self._waiting_status() or "Finishing the work under way")
             self._beat()
-            self._session.step()
+            with contextlib.suppress(StoppedEarly):  # Another worker's word on the same input.
+                self._session.step()
         if supervisor.flow.has_work:
             self._dismiss(self._session)
             supervisor.keep_warm = True

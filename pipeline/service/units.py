@@ -94,6 +94,8 @@ Environment=HOME=%C/pipeline XDG_CACHE_HOME=%C/pipeline
 ReadWritePaths={_quoted(setup.state_dir)}
 UMask=0007
 
+# The daemon asks for more time while its model loads, but not while it downloads mongod.
+TimeoutStartSec=15min
 WatchdogSec=120
 Restart=on-failure
 RestartSec=30

@@ -141,10 +141,12 @@ def test_it_rides_out_an_outage_at_start_and_in_a_submission(service, project, o
     own_server.start()  # Or closing the test's own client would wait for it.
 
 
-def test_a_wrong_config_exits_2_and_a_missing_uri_is_one(service, project):
+def test_a_wrong_config_or_no_uri_exits_2_and_is_an_error_to_the_journal(service, project):
     assert "Did you mean" in project.cli("daemon", "--set", "daemon.keep=1", status=2).stderr
     project.use_server(None)
-    assert '"private"' in project.cli("daemon", status=2).stderr
+    as_journal = 'JOURNAL_STREAM=$(stat -Lc %d:%i /proc/$$/fd/2) exec "$@"'
+    project.prefix = ["sh", "-c", as_journal, "sh"]
+    assert project.cli("daemon", status=2).stderr.startswith("<3>error: The daemon needs mongo.uri")
 
 
 def test_the_uri_comes_as_a_credential_and_may_name_the_private_server(service, project):

@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import random
+import select
 import shutil
 import sqlite3
 import subprocess
@@ -14,6 +16,7 @@ import pytest
 from pipeline.core.errors import InputError
 from pipeline.inputs.sources import find_sources
 from pipeline.state import spool
+from pipeline.state.doorbell import Doorbell
 from pipeline.state.folder import StateFolder
 from pipeline.state.ledger import FailedRecord, Ledger, Request
 from tests.support.project import PIPELINE
@@ -110,6 +113,15 @@ def test_a_submission_is_claimed_once_and_a_resumed_retry_gets_its_records_back(
     assert {each.key for each in ledger.failures(first, "t")} == {"a", "b"}
 
 
+def test_a_submit_rings_for_the_daemon_and_is_not_held_up_by_one_that_has_gone(ledger, project):
+    Doorbell(ledger.state, "gone").close()
+    with contextlib.closing(Doorbell(ledger.state, "idle")) as bell:
+        project.cli("submit", project.records(1))
+        assert select.select([bell.descriptor], [], [], 0)[0]
+        bell.wait(1000)
+        assert not select.select([bell.descriptor], [], [], 0)[0]
+
+
 def test_a_newer_spool_or_ledger_is_refused(service, project):
     service.submit(1)
     (project.state / "spool-2").mkdir()
@@ -150,7 +162,12 @@ def test_a_full_disk_gives_a_clear_error_and_no_half_submission(service, project
     assert refused(small)
     (inside / "filler").unlink()
     assert not list(inside.glob("spool-*/*"))
-    assert project.cli("submit", small, "--json").json["id"] == 1
+
+    # This one fits the spool, but leaves the daemon no room to work on it.
+    noise = random.Random(0).randbytes
+    assert service.submit([{"id": noise(1000).hex()} for _ in range(300)]) == 1
+    assert "is full" in project.cli("daemon", status=3).stderr
+    assert project.cli("status", "--json").json["submissions"][0]["state"] == "queued"
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as other users")

@@ -59,7 +59,9 @@ def test_a_bad_submission_does_not_block_the_next(service, project):
     daemon = service.start()
     service.wait_for_states("failed", "failed", "queued", "done")
     assert "set aside" in daemon.stderr
-    assert "Submission 3 is for a job that no daemon runs" in project.cli("status").stdout
+    shown = project.cli("status").stdout
+    assert "Submission 3 is for a job that no daemon runs" in shown
+    assert "2 failed: The daemon ended 10 times" in shown
 
     project.write("broken.parquet", "not Parquet")
     assert "broken.parquet" in project.cli("submit", "broken.parquet", "--wait", status=2).stderr
