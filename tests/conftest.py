@@ -3,6 +3,7 @@ import contextlib
 import pytest
 from hypothesis import settings
 
+from tests.support.cluster import Cluster
 from tests.support.project import Project
 from tests.support.servers import Mongod
 
@@ -31,3 +32,17 @@ def own_server(project):
         project.use_server(server)
         yield server
         project.close()
+
+
+@pytest.fixture(scope="session")
+def one_node():
+    with Cluster(2) as cluster:
+        yield cluster
+
+
+@pytest.fixture(params=["local", "ray"])
+def engine(request, project):
+    """Runs the test on each engine."""
+    if request.param == "ray":
+        request.getfixturevalue("one_node").serve(project)
+    return request.param

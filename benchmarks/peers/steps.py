@@ -28,7 +28,8 @@ else:
 
 @cache
 def _database_of(process_id):
-    return MongoClient(run.uri, w="majority", journal=True)[run.database]
+    # As the product does: on a standalone server, "majority" does not wait for the journal.
+    return MongoClient(run.uri, w=1, journal=True)[run.database]
 
 
 def database():

@@ -15,7 +15,8 @@ from pipeline.core.settings import MongoSettings
 
 Db = Database[dict[str, Any]]
 
-_DURABLE = WriteConcern(w="majority", j=True, wtimeout=10_000)
+_ON_A_MAJORITY = WriteConcern(w="majority", j=True, wtimeout=10_000)
+_JOURNALED = WriteConcern(w=1, j=True)
 # Network trouble, elections, shutdowns, and a write that has yet to reach a majority.
 _TRANSIENT_CODES = {6, 7, 64, 89, 91, 133, 134, 189, 262, 9001, 10107, 11600, 11602, 13435, 13436}
 _REFUSED_CODES = {13, 18, 8000}
@@ -31,7 +32,7 @@ _DEFAULTS: dict[str, Any] = {
 
 
 def connect(settings: MongoSettings, **options: Any) -> Db:
-    """The database, with durable writes. Nothing is sent until it is used."""
+    """Nothing is sent until the database is used. Write through `durable`."""
     uri = settings.uri or ""
     unset = {name: value for name, value in _DEFAULTS.items() if name.lower() not in uri.lower()}
     try:
@@ -46,7 +47,19 @@ def connect(settings: MongoSettings, **options: Any) -> Db:
         uuid_representation=UuidRepresentation.STANDARD,
         datetime_conversion=DatetimeConversion.DATETIME_AUTO,
     )
-    return client.get_database(settings.database, codec, write_concern=_DURABLE)
+    return client.get_database(settings.database, codec, write_concern=_ON_A_MAJORITY)
+
+
+def durable(db: Db) -> Db:
+    """The database, with writes that survive a crash. It contacts a server that is not yet known.
+
+    Asked for a majority, a standalone mongod 8.0 answers before its journal is written, even
+    with j=true, and a SIGKILL then loses acknowledged writes.
+    """
+    while not (servers := db.client.topology_description.known_servers):
+        db.command("ping")
+    standalone = servers[0].server_type_name == "Standalone"
+    return db.with_options(write_concern=_JOURNALED) if standalone else db
 
 
 def primary(db: Db) -> Db:

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Hashable
 from typing import Any
+from uuid import UUID
 
 from bson import MaxKey, MinKey
 from msgspec import Struct
@@ -53,7 +54,8 @@ def survey(db: Db, info: JobInfo) -> Survey:
             with contextlib.suppress(CollectionInvalid):
                 db.create_collection(info.collection)
             listed = _listing(db, info.collection)
-        generation = getattr(listed and listed.get("info", {}).get("uuid"), "bytes", b"")
+        uuid = listed.get("info", {}).get("uuid", b"") if listed else b""  # A view has none.
+        generation = uuid.bytes if isinstance(uuid, UUID) else bytes(uuid)
     every_part = {"$gte": {"key": MinKey()}, "$lte": part_id(MaxKey(), MaxKey())}
     empty = marks.find_one({}, {"_id": 1}) is None
     parts = not empty and marks.find_one({"_id": every_part}, {"_id": 1}) is not None

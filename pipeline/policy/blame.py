@@ -24,7 +24,7 @@ def split(group: Sequence[T], failure_rate: float = 0.0) -> list[Sequence[T]]:
     """What to try after a group raised: halves while failures are rare, smaller as they rise."""
     size = (len(group) + 1) // 2
     if failure_rate > 0:
-        size = max(1, min(size, math.floor(0.5 / failure_rate)))
+        size = max(1, math.floor(min(size, 0.5 / failure_rate)))
     return [group[start : start + size] for start in range(0, len(group), size)]
 
 

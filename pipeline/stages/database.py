@@ -10,7 +10,7 @@ from typing import TypeVar
 from pymongo import errors
 
 from pipeline.core.messages import Waiting
-from pipeline.mongo.client import Db, brief, connect, is_outage
+from pipeline.mongo.client import Db, brief, connect, durable, is_outage
 from pipeline.stages.context import Context
 
 T = TypeVar("T")
@@ -27,12 +27,21 @@ class Database:
         self._hook_started = threading.Event()
         context.start_thread(self._watch)
 
-    @cached_property
+    @property
     def own(self) -> Db:
+        """Like `for_hooks`, it may meet an outage, so use it inside `patiently`."""
+        return durable(self._own)
+
+    @property
+    def for_hooks(self) -> Db:
+        return durable(self._for_hooks)
+
+    @cached_property
+    def _own(self) -> Db:
         return connect(self._context.settings.mongo, socketTimeoutMS=_OWN_CALL_MS)
 
     @cached_property
-    def for_hooks(self) -> Db:
+    def _for_hooks(self) -> Db:
         """A hook's query may take as long as `limits.call_seconds` allows."""
         return connect(self._context.settings.mongo)
 
@@ -70,7 +79,7 @@ class Database:
     def _answers(self) -> bool:
         with contextlib.suppress(errors.OperationFailure):  # A refusal is an answer.
             try:
-                self.for_hooks.command("ping")
+                self._for_hooks.command("ping")
             except (errors.ConnectionFailure, errors.ConfigurationError):
                 return False
         return True

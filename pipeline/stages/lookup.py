@@ -1,6 +1,7 @@
 """The lookup stage: reader threads."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from pipeline.core.messages import Done, Task
 from pipeline.mongo.join import take_tallies
@@ -14,8 +15,6 @@ class Lookup(Stage):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._database = Database(context)
-        # from_functions brings its own client, so `pipeline.map` may have no server for it.
-        self._db = self._database.for_hooks if context.settings.mongo.uri else None
         self._attempts = Attempts(context)
 
     def handle(self, task: Task) -> Done:
@@ -23,8 +22,10 @@ class Lookup(Stage):
         keep, slot = assignment.keep, self.context.board.slot
 
         def attempt(group: Sequence[int]) -> None:
+            # from_functions brings its own client, so `pipeline.map` may have no server for it.
+            db: Any = None if self.info.writes_raw else self._database.for_hooks
             slot.show(assignment.marks_of(group))
-            returned = self.job.lookup(self._db, list(map(assignment.take, group)))  # type: ignore[arg-type]
+            returned = self.job.lookup(db, list(map(assignment.take, group)))
             for position, item in zip(group, one_each("lookup", returned, len(group)), strict=True):
                 keep(position, item)
 

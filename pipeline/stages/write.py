@@ -17,7 +17,6 @@ class Write(Stage):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._database = Database(context)
-        self._writer = Writer(self._database.own, self.info, self._database.patiently)
         self._attempts = Attempts(context)
         # In the main thread, which made whatever the job's import opened.
         self.threaded = not self.info.serial_write
@@ -25,13 +24,15 @@ class Write(Stage):
     def handle(self, task: Task) -> Done:
         assignment = Assignment(self.context, task)
         chunk = assignment.whole_chunk()
+        self.context.board.slot.clear()
+        database = self._database
+        writer = Writer(database.patiently(lambda: database.own), self.info, database.patiently)
         if self.info.custom_write:
             self._call_hook(assignment)
             self.context.board.slot.clear()
-            self._writer.mark_done(chunk.pick(assignment.survivors()))
+            writer.mark_done(chunk.pick(assignment.survivors()))
         else:
-            self.context.board.slot.clear()
-            for index, error in self._writer.write(chunk).items():
+            for index, error in writer.write(chunk).items():
                 assignment.fail_record(index, error)
         survivors = assignment.survivors()
         dropped = _count_dropped(chunk, survivors)
@@ -41,9 +42,10 @@ class Write(Stage):
     def _call_hook(self, assignment: Assignment) -> None:
         def attempt(indices: Sequence[int]) -> None:
             positions = [at for index in indices for at in assignment.positions_of(index)]
+            db = self._database.for_hooks
             self.context.board.slot.show(assignment.marks_of(positions))
             documents = [unship(assignment.items[at]) for at in positions]
-            self.job.write(self._database.for_hooks, documents)
+            self.job.write(db, documents)
 
         self._attempts.run(
             list(dict.fromkeys(assignment.owners)),

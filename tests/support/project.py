@@ -107,7 +107,15 @@ class Command:
         return []
 
     def workers(self, stage=""):
-        return [each for each in self.descendants() if title(each).startswith(f"pipeline: {stage}")]
+        # Those whose template was killed have been adopted.
+        adopted = [each for each in psutil.Process(1).children() if self._started_here(each)]
+        found = self.descendants() + adopted
+        return [each for each in found if title(each).startswith(f"pipeline: {stage}")]
+
+    def _started_here(self, process):
+        with contextlib.suppress(psutil.Error):
+            return process.cwd() == str(self._stdout.parent)
+        return False
 
     def end(self):
         if self.running:
@@ -123,6 +131,7 @@ class Project:
     def __init__(self, folder, server):
         self.folder, self.state = folder, folder / "state"
         self.prefix = []  # Words in front of every command, such as those that enter a namespace.
+        self.workers_live_under = None  # The command that holds a cluster, if one is in use.
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("PIPELINE_")}
         self.environment = inherited | {
             "PIPELINE_STATE_DIR": str(self.state),
@@ -181,6 +190,10 @@ class Project:
     def python(self, source, status=0):
         script = self.write("script.py", textwrap.dedent(source))
         return self.spawn(sys.executable, script).finish(status)
+
+    def workers(self, command, stage=""):
+        holder = self.workers_live_under
+        return command.workers(stage) + (holder.workers(stage) if holder else [])
 
     def failures(self, *arguments):
         return self.cli("failures", "--json", *arguments).lines
