@@ -1,0 +1,216 @@
+"""Measures `embed` on one GPU against the model alone, and against sentence-transformers."""
+
+import argparse
+import itertools
+import json
+import os
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+from bson import Binary
+from bson.binary import BinaryVectorDtype
+from pymongo import MongoClient, ReplaceOne
+
+from benchmarks import servers
+from benchmarks.isolation import download_model, locate_mongod
+from benchmarks.measure import RunFailed, TreeWatcher, measure
+from benchmarks.records import RECORD_COUNTS, write_lines
+from benchmarks.texts import real_texts
+from pipeline.devices.discovery import find_gpus
+from pipeline.jobs.embed import Embed
+
+AIMS = {"model alone": 0.9, "sentence-transformers": 2.0}
+TOLERANCES = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 3e-2}
+TOKEN_BUDGETS = {"cpu": (512, 2048), "cuda:0": (2**13, 2**14, 2**15, 2**16, 2**17)}
+ENCODE_BATCHES = {"cpu": (32,), "cuda:0": (64, 128, 256, 512, 1024)}
+MOST_TEXTS_ON_DEVICE = 60_000
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
+    add = parser.add_argument
+    add("--cpu", action="store_true", help="a small run on the CPU, to try the benchmark itself")
+    add("--texts", type=int, help="default: 500,000, or 1,000 with --cpu")
+    add("--rounds", type=int, help="runs of each side (default: 3, or 1 with --cpu)")
+    add("--precision", choices=TOLERANCES, help="default: float16, or float32 with --cpu")
+    add("--side", nargs="+", help=argparse.SUPPRESS)  # How it starts its own processes.
+    if "--cpu" in sys.argv:
+        parser.set_defaults(texts=1000, rounds=1, precision="float32")
+    else:
+        parser.set_defaults(texts=500_000, rounds=3, precision="float16")
+    arguments = parser.parse_args()
+    if arguments.rounds < 1 or arguments.texts < 100:
+        parser.error("--rounds must be at least 1, and --texts at least 100")
+    return arguments
+
+
+def read(source, most=None):
+    with open(source, encoding="utf-8") as lines:
+        return [json.loads(line) for line in itertools.islice(lines, most)]
+
+
+def model_alone(source, device, precision):
+    """Texts a second at the best batch size, with no tokenising, copying or storing."""
+    import torch
+
+    job = Embed(precision=precision)
+    job.load_model(device)
+    items = sorted(job.preprocess_batch(read(source, MOST_TEXTS_ON_DEVICE)), key=job.length)
+    finish = torch.cpu.synchronize if device == "cpu" else torch.cuda.synchronize
+    torch.backends.cuda.enable_cudnn_sdp(False)  # As in the product.
+
+    @torch.inference_mode()
+    def rate(budget):
+        batches, end = [], len(items)
+        while end:
+            start = max(0, end - budget // job.length(items[end - 1]))
+            batches.append(job._padded(items[start:end]))
+            end = start
+        job._vectors(*batches[0])
+        finish()
+        started = time.perf_counter()
+        for batch in batches:
+            job._vectors(*batch)
+        finish()
+        return len(items) / (time.perf_counter() - started)
+
+    print(max(map(rate, TOKEN_BUDGETS[device])))
+
+
+def sentence_transformer(device, precision):
+    import torch
+    from sentence_transformers import SentenceTransformer
+
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    return SentenceTransformer(Embed.model, device=device).to(getattr(torch, precision))
+
+
+def best_encode_batch(source, device, precision):
+    model = sentence_transformer(device, precision)
+    texts = [record["text"] for record in read(source, 100 if device == "cpu" else 10_000)]
+
+    def seconds(batch):
+        started = time.perf_counter()
+        model.encode(texts, batch_size=batch)
+        return time.perf_counter() - started
+
+    seconds(ENCODE_BATCHES[device][0])  # The first call warms up.
+    print(min(ENCODE_BATCHES[device], key=seconds))
+
+
+def encode_and_write(source, device, precision, uri, batch):
+    """What a competent user writes: encode a slice, then store it with one durable bulk write."""
+    model, records = sentence_transformer(device, precision), read(source)
+    results = MongoClient(uri, w="majority", journal=True).benchmark.encode
+    step = min(10_000, len(records) // 10)
+    for start in range(0, len(records), step):
+        some = records[start : start + step]
+        vectors = model.encode([record["text"] for record in some], batch_size=int(batch))
+        for record, vector in zip(some, vectors.astype("float32"), strict=True):
+            record["embedding"] = Binary.from_vector(vector, BinaryVectorDtype.FLOAT32)
+        writes = [ReplaceOne({"_id": record["id"]}, record, upsert=True) for record in some]
+        results.bulk_write(writes, ordered=False)
+
+
+SIDES = {side.__name__: side for side in (model_alone, best_encode_batch, encode_and_write)}
+
+
+class StoredCounts(TreeWatcher):
+    def __init__(self, collection):
+        super().__init__()
+        self.collection, self.by_count = collection, {}
+
+    def sample(self, processes):
+        self.by_count.setdefault(self.collection.estimated_document_count(), time.perf_counter())
+
+    def steady_rate(self, total):
+        """Between a fifth and four fifths stored, so that neither end of the run counts."""
+        middle = [count for count in self.by_count if 0.2 * total <= count <= 0.8 * total]
+        if len(middle) < 2:
+            raise RunFailed("The run was too short to have a steady rate. Raise --texts.")
+        first, last = min(middle), max(middle)
+        return (last - first) / (self.by_count[last] - self.by_count[first])
+
+
+def largest_difference(db, total):
+    if not db.embed.count_documents({}) == db.encode.count_documents({}) == total:
+        raise RunFailed(f"A side did not store {total} results.")
+    sample = {"_id": {"$in": list(range(0, total, max(1, total // 2000)))}}
+    ours, theirs = (
+        np.array([each["embedding"].as_vector().data for each in results.find(sample).sort("_id")])
+        for results in (db.embed, db.encode)
+    )
+    return np.abs(ours - theirs).max()
+
+
+def compare(arguments, device, folder, uri):
+    total, source, db = arguments.texts, folder / "texts.jsonl", MongoClient(uri).benchmark
+    texts = zip(range(total), itertools.cycle(real_texts(RECORD_COUNTS["embed"])))
+    write_lines(source, ({"id": number, "text": text} for number, text in texts))
+
+    def side(function, *more):
+        words = function.__name__, source, device, arguments.precision, *more
+        return [sys.executable, "-m", "benchmarks.gpu", "--side", *words]
+
+    ours = [sys.executable, "-m", "pipeline", "run", source, "--job", "embed", "--key", "id"]
+    ours += ["--uri", uri, "--database", db.name, "--state-dir", folder / "state"]
+    ours += ["--option", f"precision={arguments.precision}"]
+    ours += ["--set", f"device.use={device.removesuffix(':0')}"]
+    batch = int(measure(side(best_encode_batch)).output)
+    storing = {
+        "pipeline": (ours, db.embed),
+        "sentence-transformers": (side(encode_and_write, uri, batch), db.encode),
+    }
+    steady = {name: [] for name in (*storing, "model alone")}
+    whole = {name: [] for name in storing}
+    for number in range(arguments.rounds):
+        steady["model alone"].append(float(measure(side(model_alone)).output))
+        for name in reversed(storing) if number % 2 else storing:
+            command, results = storing[name]
+            results.drop()
+            counts = StoredCounts(results)
+            whole[name].append(measure(command, watcher=counts).seconds)
+            steady[name].append(counts.steady_rate(total))
+            print(f"{number + 1} {name}: {whole[name][-1]:.1f} s", file=sys.stderr)
+    return steady, whole, largest_difference(db, total)
+
+
+def main():
+    arguments = parse_arguments()
+    if arguments.side:
+        return SIDES[arguments.side[0]](*arguments.side[1:])
+    device, card, uuid = "cpu", "The CPU", ""
+    if not arguments.cpu:
+        inventory = find_gpus()
+        if not inventory.gpus:
+            sys.exit(f"No GPU: {inventory.absence}. --cpu tries the benchmark without one.")
+        device, card, uuid = "cuda:0", inventory.gpus[0].label, inventory.gpus[0].uuid
+    download_model()
+    os.environ.update(CUDA_VISIBLE_DEVICES=uuid, HF_HUB_OFFLINE="1")
+    with (
+        tempfile.TemporaryDirectory(prefix="bench-") as folder,
+        servers.mongod(locate_mongod()) as port,
+    ):
+        steady, whole, gap = compare(arguments, device, Path(folder), servers.mongo_uri(port))
+
+    cores, tolerance = len(os.sched_getaffinity(0)), TOLERANCES[arguments.precision]
+    print(f"{card}, {cores} cores, {arguments.precision}, {arguments.texts:,} texts")
+    rates = {name: statistics.median(each) for name, each in steady.items()}
+    for name, rate in rates.items():
+        command = f"; whole command {statistics.median(whole[name]):.1f} s" if name in whole else ""
+        print(f"{name}: {rate:,.0f} texts a second{command}")
+    for name, aim in AIMS.items():
+        print(f"pipeline against {name}: {rates['pipeline'] / rates[name]:.2f}× (GPU aim: {aim}×)")
+    print(f"Largest difference between the vectors: {gap:.1e} (allowed: {tolerance:.0e})")
+    return 0 if gap <= tolerance else 1
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except RunFailed as failure:
+        sys.exit(str(failure))
