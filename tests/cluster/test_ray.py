@@ -1,0 +1,85 @@
+"""What is particular to the Ray engine. The `engine` fixture runs the shared promises on it."""
+
+from tests.support import namespace
+from tests.support.cluster import Cluster
+
+JOB = """
+    class Results(Job):
+        key = "id"
+
+        def infer(self, items):
+            return [{"value": 2 * item["id"]} for item in items]
+"""
+
+
+def test_with_no_address_it_starts_ray_and_each_engine_skips_the_others_work(project):
+    namespace.require(namespace.OWN_NETWORK)
+    project.prefix = namespace.OWN_NETWORK
+    project.environment |= namespace.RAY_ENVIRONMENT
+    project.use_server(None)
+    project.job(JOB)
+    project.records(10)
+    project.run()
+    project.records(20)
+    assert project.run("--engine", "ray").counts == {"unchanged": 10, "stored": 10}
+    assert project.run().counts == {"unchanged": 20}
+    assert [each["value"] for each in project.cli("export").lines] == list(range(0, 40, 2))
+
+
+def test_without_ray_the_flag_says_what_to_install(project):
+    project.job(JOB)
+    project.records(1)
+    script = project.python(
+        """
+        import sys
+        sys.modules["ray"] = None
+        sys.argv[1:] = "run input.jsonl --engine ray".split()
+        from pipeline.cli import main
+        main()
+        """,
+        status=2,
+    )
+    assert '".[ray]"' in script.stderr
+
+
+def test_the_daemon_runs_on_ray(project, one_node):
+    one_node.serve(project)
+    project.job(JOB)
+    daemon = project.start("daemon")
+    for count, counts in ((5, {"stored": 5}), (8, {"unchanged": 5, "stored": 3})):
+        project.records(count)
+        assert project.cli("submit", "input.jsonl", "--wait", "--json").counts == counts
+    daemon.process.terminate()
+    daemon.finish(0)
+
+
+def test_two_nodes_share_the_work_and_one_may_die(project):
+    project.write("neighbour.py", "def double(n):\n    return 2 * n\n")
+    project.job("""
+        import neighbour
+
+        class Results(Job):
+            key = "id"
+
+            def preprocess(self, record):
+                note(f"node-{os.environ['TEST_NODE']}", neighbour.__file__)
+                if not (HERE / "go").exists():
+                    time.sleep(0.1)
+                return {"value": neighbour.double(record["id"])}
+
+            def infer(self, items):
+                return items
+    """)
+    project.records(20_000)
+    with Cluster(1, 1) as cluster:
+        cluster.serve(project)
+        assert "--uri" in project.run("--uri", "private", status=2).stderr
+        run = project.start_run()
+        run.wait_until(
+            lambda: min(len(project.notes(f"node-{n}")) for n in (0, 1)) > 20, "work on both nodes"
+        )
+        assert project.notes("node-1")[0] != str(project.folder / "neighbour.py")
+        cluster.kill_last_node()
+        project.write("go", "")
+        assert run.finish().counts == {"stored": 20_000}
+    assert project.stored() == [{"_id": n, "value": 2 * n} for n in range(20_000)]
