@@ -5,29 +5,21 @@ import math
 from msgspec import Struct
 from msgspec.structs import replace
 
-from pipeline.policy.climb import (
-    LONGEST_TURN_SECONDS,
-    Climb,
-    Terms,
-    capped,
-    moved,
-    observe,
-    without_trial,
-)
+from pipeline.policy.climb import Climb, Terms, capped, moved, observe, without_trial
 
 UNLIMITED = 2**40
 MOST_STREAMS = 4
 _MOST_CPU_LANES = 32
 _HEADROOM = 0.96
-_SMALLEST_STEP = 1.03
 _FIRST_PATIENCE_SECONDS = 2.0
 _LONGEST_PATIENCE_SECONDS = 16.0
+_LONGEST_CALM_SECONDS = 0.05  # For one batch: the slower they are, the more an overflow wastes.
 
 # Quick batches grow unless that is worse, as each costs the host time that is not measured here.
 # Slow ones shrink unless that is worse, as they hold memory and make the end of a run uneven.
 _QUICK = Terms(to_grow=0.97, to_shrink=1.05)
 _EVEN = Terms(to_grow=1.01, to_shrink=1.02)
-_SLOW = Terms(to_grow=1.03, to_shrink=0.995)
+_SLOW = Terms(to_grow=1.03, to_shrink=0.995, most_turns=10)
 _STREAMS = Terms(to_grow=1.025, to_shrink=1.02, most_turns=8)
 
 
@@ -48,24 +40,27 @@ def after_batch(
     budget: Budget, asked: int, real: int, padded: int, seconds: float, ceiling: int, on_gpu: bool
 ) -> Budget:
     """Account for a full batch. `ceiling` is what memory and `call_seconds` allow now."""
-    calm = budget.calm + min(seconds, LONGEST_TURN_SECONDS)
+    calm = budget.calm + min(seconds, _LONGEST_CALM_SECONDS)
     budget = replace(budget, fits=max(budget.fits, padded), calm=calm)
     if padded >= budget.overflow:  # There is more room than there was.
         budget = Budget(budget.climb, fits=padded)
     doubted = budget.overflow < UNLIMITED and budget.calm > budget.patience
+    terms = _terms(budget, seconds, on_gpu)
 
     def neighbour(best: int, upward: bool) -> int:
         if not upward:
             return max(1, best // 2)
         short_of_overflow = budget.overflow * 5 // 4 if doubted else (best + budget.overflow) // 2
         larger = min(2 * best, ceiling, short_of_overflow)
-        return larger if larger > _SMALLEST_STEP * best else best
+        # A slow batch that overflows wastes more than a small step could gain.
+        worthwhile = 1.2 if terms is _SLOW else 1.03
+        return larger if larger > worthwhile * best else best
 
     climb = budget.climb
     if doubted and not climb.trial and neighbour(climb.best, True) >= budget.overflow:
         climb = replace(climb, upward=True, rest=0.0)
         budget = replace(budget, calm=0.0, patience=min(_LONGEST_PATIENCE_SECONDS, 2 * calm))
-    climb = observe(climb, asked, real, seconds, neighbour, _terms(budget, seconds, on_gpu))
+    climb = observe(climb, asked, real, seconds, neighbour, terms)
     return replace(budget, climb=capped(climb, ceiling))
 
 
@@ -73,9 +68,10 @@ def _terms(budget: Budget, seconds: float, on_gpu: bool) -> Terms:
     climb = budget.climb
     smaller = climb.of_best if climb.upward else climb.of_trial
     seconds = smaller.seconds / smaller.turns if smaller.turns else seconds
-    if budget.overflow < UNLIMITED or seconds < (0.05 if on_gpu else 0.005):
-        return _QUICK
-    return _SLOW if seconds > (0.2 if on_gpu else 0.1) else _EVEN
+    quick, slow = (0.05, 0.2) if on_gpu else (0.005, 0.04)
+    if budget.overflow < UNLIMITED:  # Steps are then too small to show their gain.
+        quick = slow = 0.2
+    return _QUICK if seconds < quick else _SLOW if seconds >= slow else _EVEN
 
 
 def after_overflow(budget: Budget, padded: int) -> Budget:
@@ -91,7 +87,7 @@ def after_overflow(budget: Budget, padded: int) -> Budget:
 
 def is_tight(budget: Budget, ceiling: int) -> bool:
     """Whether memory holds the budget down, so that streams have to share it."""
-    return 2 * budget.climb.best > min(budget.overflow, ceiling)
+    return 2 * budget.climb.best >= min(budget.overflow, ceiling)
 
 
 def shared_out(budget: Budget, lanes_before: int, lanes: int) -> Budget:

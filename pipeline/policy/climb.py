@@ -12,7 +12,7 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-LONGEST_TURN_SECONDS = 0.5  # A slower turn counts as this much, so that a rest spans several.
+_LONGEST_TURN_SECONDS = 0.5  # A slower turn counts as this much, so that a rest spans several.
 _CERTAINTY = 2.5  # Standard errors at the first turn, falling to none at the last.
 _CERTAINTY_UPHILL = 1.25  # On top, one way only, so that noise cannot swing a size to and fro.
 _CLEAR_GAIN = 0.15
@@ -82,7 +82,7 @@ def observe(
     """Account for one turn at `size`. `neighbour(best, upward)` gives the size to try next."""
     if not climb.trial:
         if climb.rest > 0:
-            return replace(climb, rest=climb.rest - min(seconds, LONGEST_TURN_SECONDS))
+            return replace(climb, rest=climb.rest - min(seconds, _LONGEST_TURN_SECONDS))
         for upward in (climb.upward, not climb.upward):
             if (trial := neighbour(climb.best, upward)) != climb.best:
                 return replace(climb, trial=trial, upward=upward)

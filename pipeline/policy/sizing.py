@@ -57,7 +57,7 @@ def resize(size: Size, load: Load, bounds: Bounds) -> Size:
         return afresh(size, bounds.ceiling)
     rate = math.log(max(load.rate, 1e-9))
     if size.before:
-        size = _judged(size, rate) if load.busy >= _SATURATED else afresh(size, size.slots)
+        size = _judged(size, rate) if load.busy >= _SATURATED else _relieved(size)
         if size.before or size.hold:
             return size
     if load.busy >= _SATURATED and load.backlog >= 0.5:
@@ -76,6 +76,11 @@ def afresh(size: Size, slots: int) -> Size:
     return Size(slots, proven=size.proven, wobble=size.wobble, patience=size.patience)
 
 
+def _relieved(size: Size) -> Size:
+    """The stage no longer holds the others back, so its slots were not in each other's way."""
+    return replace(afresh(size, size.slots), proven=size.rate - math.log(size.before))
+
+
 def _judged(size: Size, rate: float) -> Size:
     """Keep the last step or undo it, as soon as its effect stands out from the noise."""
     rates = (*size.rates_since, rate)
@@ -90,8 +95,10 @@ def _judged(size: Size, rate: float) -> Size:
         proven = size.proven if hoped > 0 else size.rate - math.log(size.before)
         longer = min(_LONGEST_HOLD, 3 * hold)
         return replace(judged, slots=size.before, proven=proven, hold=hold, next_hold=longer)
-    if hoped > 0 and gain > 0.7 * hoped:
-        return replace(judged, rate=size.rate + gain, next_hold=0)
+    if hoped < 0:  # It is no worse, so the way back up can wait.
+        return replace(judged, rate=size.rate + gain, hold=4, next_hold=_LONGEST_HOLD)
+    if gain > 0.7 * hoped:
+        return replace(judged, rate=size.rate + gain, proven=-math.inf, next_hold=0)
     return replace(judged, rate=size.rate + gain, hold=4, next_hold=max(4, size.next_hold))
 
 
@@ -126,10 +133,12 @@ def stride(used_cores: float, idle_cores: float) -> int:
 def process_ceiling(
     processes: int, cores: int, used_cores: float, idle_cores: float, affordable: int
 ) -> int:
-    """The most processes that a stage may have. More than the cores only if some stand idle."""
-    spare = idle_cores > _SPARE_SHARE * cores
-    more = math.ceil(idle_cores / max(used_cores / processes, 0.01)) if spare else 0
-    return max(1, min(max(cores, min(MOST_PROCESSES, processes + more)), affordable))
+    """The most processes that a stage may have. More than the cores only if they mostly wait."""
+    each = max(used_cores / processes, 0.01)
+    more = math.ceil(idle_cores / each) if idle_cores > _SPARE_SHARE * cores else 0
+    # On a full host, waiting is hard to tell from wanting a core, so there is a low limit.
+    at_least = 4 * cores if each < 0.05 else cores
+    return max(1, min(max(at_least, min(MOST_PROCESSES, processes + more)), affordable))
 
 
 def thread_processes(processes: int, used_cores: float, idle_cores: float, affordable: int) -> int:

@@ -109,7 +109,7 @@ def test_a_stage_stays_within_its_bounds(periods):
 
 
 @given(st.integers(1, 96), st.integers(1, 200))
-def test_the_pool_outgrows_the_cores_only_while_some_are_idle(cores, affordable):
+def test_the_pool_outgrows_the_cores_only_while_it_mostly_waits(cores, affordable):
     assert sizing.process_ceiling(cores, cores, cores, 0, affordable) == min(cores, affordable)
     assert sizing.process_ceiling(cores, cores, 0.1 * cores, 0.9 * cores, 1000) > 4 * cores
 

@@ -122,7 +122,7 @@ class Consumer:
         self.pace = Pace(role, one_at_a_time=False, now=0.0)
         self.pace.arrived([(length, 0.0, None, 0)])
         self.fill = FILL if length > 1 else 1.0
-        self.now = self.finished = self.overflows = 0
+        self.now = self._fed = self.finished = self.overflows = 0
         self.budgets, self.streams = [], []  # The sizes that it has held to be best.
         self._running, self._order = [], itertools.count()
         self._host_free = self._device_free = self._looked_at = 0.0
@@ -131,9 +131,14 @@ class Consumer:
     def items(self):
         return max(1, self.pace.budget // self._length)
 
-    def run(self, seconds):
+    def run(self, seconds, fed=math.inf):
+        """`fed` more items come, as far as its queue has room for them."""
         until, pace = self.now + seconds, self.pace
+        self._fed = min(self._fed, self.finished + pace.appetite) + fed
         while True:
+            if self.finished >= self._fed:
+                pace.starved(until := self.now)
+                break
             while len(self._running) < pace.lanes:
                 self._launch()
             if self._running[0][0] > until:

@@ -202,10 +202,8 @@ class Running:
             model = Model(*map(sum, zip(*each, strict=True)))
             rate, tightest = host.rate(sizes, model)
             self._meter(rate, tightest, model, sizes)
-            for consumer in self.consumers:
-                consumer.run(TICK_SECONDS * rate / model.rate)
-                if rate < 0.98 * model.rate:
-                    consumer.pace.starved(consumer.now)
+            for consumer, own in zip(self.consumers, each, strict=True):
+                consumer.run(TICK_SECONDS, TICK_SECONDS * rate * own.rate / model.rate)
         self.now += TICK_SECONDS
         self._sizer.review()
         for consumer, worker in zip(self.consumers, self.stages["infer"].workers, strict=True):

@@ -79,3 +79,7 @@ def whole_host(seed):
         assert running.most_bytes <= host.memory_bytes, f"seed {seed} passed its memory limit"
         yield Phase(rate / host.best_rate(), restlessness(histories))
         running.change(host := host.shifted(random))
+
+
+def phases_of(trial, seed):
+    return list(trial(seed))

@@ -1,0 +1,35 @@
+from random import Random
+
+import pytest
+
+from tests.sizing.simulation.device import Consumer, Costs
+from tests.sizing.simulation.host import Host, Running, StageCosts
+from tests.sizing.simulation.trials import device_alone, phases_of, whole_host
+
+
+@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("trial", [device_alone, whole_host])
+def test_sizes_settle_near_the_best_fixed_ones_and_stay_there(trial, seed):
+    phases = phases_of(trial, seed)
+    assert all(phase.passes for phase in phases), f"seed {seed}: {phases}"
+
+
+@pytest.mark.parametrize("lanes", [1, 2])
+@pytest.mark.parametrize("seed", range(5))
+def test_a_device_with_a_cost_for_each_call_is_found_out_in_two_seconds(lanes, seed):
+    costs = Costs(launch_seconds=0, call_seconds=0.008, item_seconds=0.0002)
+    consumer = Consumer(costs, Random(seed), 0.05, cores=lanes)
+    consumer.run(2)
+    assert consumer.budgets[-1] >= 256
+    consumer.run(60)
+    assert consumer.budgets[-1] <= 8192  # Lanes that queue for it are not taken for a gain.
+
+
+def test_reader_threads_cover_a_distant_server_in_three_seconds():
+    light = StageCosts(cpu_seconds=2e-5, wait_seconds=0)
+    stages = dict.fromkeys(("input", "preprocess", "write"), light)
+    stages["lookup"] = StageCosts(cpu_seconds=5e-5, wait_seconds=0.02)
+    host = Host(2, 0, 2**33, 2**26, 0.05, stages, [Costs(0, 0, 1e-5)])
+    running = Running(host, Random(0), 0.05)
+    running.run(3)
+    assert running.stages["lookup"].slots >= 128
