@@ -61,6 +61,7 @@ class Climb(Struct, frozen=True):
     upward: bool = True
     rest: float = 0.0  # Seconds of work until the next trial.
     next_rest: float = _FIRST_REST_SECONDS
+    bold: bool = True  # Until it first meets a close call, a large gain is taken on trust.
     rose: bool = True  # The way that the best size last moved.
     turnabouts: float = 0.0  # The recent ones. Each makes the next one harder.
     variance: float = 0.08**2  # Of one turn, as the last trial found it.
@@ -104,10 +105,14 @@ def observe(
     turnabout = climb.upward != climb.rose
     lead = gain - math.log(needed) - turnabout * climb.turnabouts * _GAIN_PER_TURNABOUT
     doubt = error * _CERTAINTY * max(0.0, 1 - turns / terms.most_turns)
+    if climb.bold and climb.upward and gain > _CLEAR_GAIN:
+        trial = neighbour(climb.trial, True)
+        return Climb(climb.trial, trial if trial != climb.trial else 0, variance=climb.variance)
     if lead > doubt + uphill * error * _CERTAINTY_UPHILL and (climb.upward or turns > 1):
         trial = neighbour(climb.trial, climb.upward)
         trial = trial if trial != climb.trial else 0
-        won = Climb(climb.trial, trial, upward=climb.upward, rose=climb.upward, variance=variance)
+        won = Climb(climb.trial, trial, bold=False, variance=variance)
+        won = replace(won, upward=climb.upward, rose=climb.upward)
         if gain - 2 * error > _CLEAR_GAIN:
             return won
         turnabouts = min(3, climb.turnabouts + turnabout)
@@ -116,6 +121,7 @@ def observe(
         lost = tried.seconds * (1 - math.exp(min(0.0, gain)))
         return replace(
             without_trial(climb),
+            bold=False,
             upward=not climb.upward,
             turnabouts=0.85 * climb.turnabouts,
             rest=max(climb.next_rest, min(_REST_PER_SECOND_LOST * lost, 16 * climb.next_rest)),
@@ -127,7 +133,7 @@ def observe(
 
 def moved(climb: Climb, best: int) -> Climb:
     """Search afresh from a size, as what was learnt no longer holds."""
-    return Climb(max(1, best), variance=climb.variance)
+    return Climb(max(1, best), bold=False, variance=climb.variance)
 
 
 def capped(climb: Climb, ceiling: int) -> Climb:

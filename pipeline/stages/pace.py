@@ -26,7 +26,7 @@ class Pace:
         self._fixed_streams = device.streams if isinstance(device.streams, int) else 0
         self.cores = role.cores
         self._budget: policy.Budget | None = None
-        self._streams = Climb(2)
+        self._streams = Climb(2, bold=False)
         self._mean_length = 1.0
         self._room_bytes = float("inf")
         self._bytes_per_cost = 0.0
