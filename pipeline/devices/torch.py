@@ -110,7 +110,7 @@ class TorchRuntime(Runtime):
             return 0
         # What stays after a call is no batch's: workspaces, or a model loaded on first use.
         self._model_bytes = cuda.memory_allocated()
-        return int(cuda.max_memory_allocated()) - self._model_bytes
+        return int(cuda.max_memory_allocated() - self._model_bytes)
 
     def held_bytes(self) -> tuple[int, int]:
         return (self._model_bytes, cuda.memory_reserved()) if self.on_gpu else (0, 0)

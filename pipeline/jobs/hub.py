@@ -45,9 +45,10 @@ def _cached(model: str, is_whole: Callable[[Path], bool]) -> Path | None:
 
 
 def _downloaded(model: str) -> Path:
-    from huggingface_hub import constants, snapshot_download, try_to_load_from_cache, utils
+    from huggingface_hub import constants, snapshot_download, try_to_load_from_cache
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
-    utils.disable_progress_bars()  # Each worker's bars would be drawn over the run's own.
+    disable_progress_bars()  # Each worker's bars would be drawn over the run's own.
     with contextlib.ExitStack() as stack:
         # The whole pool comes here at once. Those who wait find the files there.
         with contextlib.suppress(OSError):  # The cache may be read-only, or another user's.

@@ -44,9 +44,9 @@ def test_tensorflow_needs_no_torch_is_limited_and_has_its_overflows_split(projec
     project.write("hidden/torch.py", "raise ModuleNotFoundError('no torch', name='torch')")
     project.environment["PYTHONPATH"] += f"{os.pathsep}{project.folder / 'hidden'}"
     project.job("""
-        import tensorflow as tf
-
         def compute_threads():
+            import tensorflow as tf
+
             tf.ones(2) + 1
             names = [each.read_text() for each in Path("/proc/self/task").glob("*/comm")]
             return names.count("tf_Compute\\n")
@@ -59,6 +59,9 @@ def test_tensorflow_needs_no_torch_is_limited_and_has_its_overflows_split(projec
                 return record
 
             def load_model(self, device):
+                global tf
+                import tensorflow as tf
+
                 note("growth", os.environ["TF_FORCE_GPU_ALLOW_GROWTH"])
                 return tf.Variable(2.0)
 
