@@ -1,0 +1,44 @@
+# Every target makes its own environment first, in .venv.
+PYTHON ?= python3
+# What to install before the rest, for those who want a particular build of torch.
+TORCH ?= torch
+BIN := $(CURDIR)/.venv/bin
+
+.PHONY: demo test lint test-gpu benchmark benchmark-gpu soak
+
+.venv/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet $(TORCH)
+	$(BIN)/pip install --quiet --editable ".[torch,ray,dev]"
+	touch $@
+
+.venv/.peers: .venv/.installed benchmarks/requirements.txt
+	$(BIN)/pip install --quiet --requirement benchmarks/requirements.txt
+	touch $@
+
+demo: .venv/.installed
+	$(BIN)/pipeline run pipeline/cli/starter/sample.jsonl --job embed --key id --state-dir .demo
+	$(BIN)/pipeline export --job embed --state-dir .demo | cut -c 1-160
+
+test: .venv/.installed
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+lint: .venv/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# One at a time, as these need the GPU to themselves.
+test-gpu: .venv/.installed
+	$(BIN)/pytest -m gpu
+
+benchmark: .venv/.peers
+	$(BIN)/python -m benchmarks.compare
+
+benchmark-gpu: .venv/.installed
+	$(BIN)/python -m benchmarks.gpu
+
+soak: .venv/.installed
+	$(BIN)/python -m benchmarks.soak
+	$(BIN)/python -m benchmarks.soak_service
