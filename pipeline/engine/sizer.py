@@ -106,7 +106,9 @@ class Sizer:
         if not self._elastic:
             return sizing.Bounds(planned, planned, planned)
         ceiling = sizing.process_ceiling(stage.slots, self._cores, used, idle, affordable)
-        return sizing.Bounds(1, ceiling, min(planned, 4), stride)
+        # On full cores, a process for each is slow but in nobody's way.
+        usual = planned if ceiling <= stage.slots else min(planned, 2)
+        return sizing.Bounds(1, ceiling, usual, stride)
 
     def _affordable(self, stage: Stage) -> int:
         """How many of this stage's processes the memory limit has room for."""

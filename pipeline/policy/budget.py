@@ -9,7 +9,7 @@ from pipeline.policy.climb import Climb, Terms, capped, moved, observe, without_
 
 UNLIMITED = 2**40
 MOST_STREAMS = 4
-_MOST_CPU_LANES = 32
+_MOST_CPU_LANES = 64
 _HEADROOM = 0.96
 _FIRST_PATIENCE_SECONDS = 2.0
 _LONGEST_PATIENCE_SECONDS = 16.0
@@ -20,6 +20,7 @@ _LONGEST_CALM_SECONDS = 0.05  # For one batch: the slower they are, the more an 
 _QUICK = Terms(to_grow=0.97, to_shrink=1.05)
 _EVEN = Terms(to_grow=1.01, to_shrink=1.02)
 _SLOW = Terms(to_grow=1.03, to_shrink=0.995, most_turns=10)
+_VERY_SLOW = Terms(to_grow=1.05, to_shrink=0.98, most_turns=3)
 _STREAMS = Terms(to_grow=1.025, to_shrink=1.02, most_turns=8)
 
 
@@ -53,7 +54,7 @@ def after_batch(
         short_of_overflow = budget.overflow * 5 // 4 if doubted else (best + budget.overflow) // 2
         larger = min(2 * best, ceiling, short_of_overflow)
         # A slow batch that overflows wastes more than a small step could gain.
-        worthwhile = 1.2 if terms is _SLOW else 1.03
+        worthwhile = 1.2 if terms in (_SLOW, _VERY_SLOW) else 1.03
         return larger if larger > worthwhile * best else best
 
     climb = budget.climb
@@ -71,6 +72,8 @@ def _terms(budget: Budget, seconds: float, on_gpu: bool) -> Terms:
     quick, slow = (0.05, 0.2) if on_gpu else (0.005, 0.04)
     if budget.overflow < UNLIMITED:  # Steps are then too small to show their gain.
         quick = slow = 0.2
+    if seconds > 1:
+        return _VERY_SLOW
     return _QUICK if seconds < quick else _SLOW if seconds >= slow else _EVEN
 
 

@@ -95,8 +95,9 @@ def _judged(size: Size, rate: float) -> Size:
         proven = size.proven if hoped > 0 else size.rate - math.log(size.before)
         longer = min(_LONGEST_HOLD, 3 * hold)
         return replace(judged, slots=size.before, proven=proven, hold=hold, next_hold=longer)
-    if hoped < 0:  # It is no worse, so the way back up can wait.
-        return replace(judged, rate=size.rate + gain, hold=4, next_hold=_LONGEST_HOLD)
+    if hoped < 0:  # It is no worse, so half as many may do again, and the way back up can wait.
+        judged = replace(judged, proven=math.inf, hold=4, next_hold=_LONGEST_HOLD)
+        return replace(judged, rate=size.rate + gain)
     if gain > 0.7 * hoped:
         return replace(judged, rate=size.rate + gain, proven=-math.inf, next_hold=0)
     return replace(judged, rate=size.rate + gain, hold=4, next_hold=max(4, size.next_hold))

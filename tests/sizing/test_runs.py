@@ -98,7 +98,8 @@ def test_batches_fill_most_of_a_hidden_memory_limit_and_nothing_is_lost(project)
     random = Random(0)
     lengths = [min(512, 1 + int(random.lognormvariate(4, 0.9))) for _ in range(20_000)]
     project.records({"id": n, "tokens": length} for n, length in enumerate(lengths))
-    assert project.run().counts == {"stored": len(lengths)}
+    # Else a stalled disk starves the device, and it rightly takes what little there is.
+    assert project.run("--set=device.flush_seconds=60").counts == {"stored": len(lengths)}
     assert [document["tokens"] for document in project.stored()] == lengths
     batches = list(map(int, project.notes("batches")))
     assert project.notes("overflows") and sum(batches) == sum(lengths)
@@ -224,28 +225,28 @@ def test_library_threads_are_limited_in_the_pool_and_a_slow_model_gets_every_cor
     assert sum(lanes.values()) == min(2, CORES)
 
 
-@pytest.mark.parametrize(("flush_seconds", "sizes"), [(0.05, ["1", "1"]), (3600, ["2"])])
-def test_flush_seconds_lets_a_part_full_batch_leave(project, flush_seconds, sizes):
-    """The second record is held back until the first has been through infer, or given up on."""
+@pytest.mark.parametrize(("flush_seconds", "leaves"), [(0.05, True), (3600, False)])
+def test_flush_seconds_lets_a_part_full_batch_leave(project, flush_seconds, leaves):
+    """The last record is held back, to see whether the first goes through infer without it."""
     project.job(f"""
         class Results(Job):
             def preprocess(self, record):
-                if record["id"] == 0:
-                    return record
                 if record["id"] == 199:
-                    wait_for_file("{"batches.notes" if flush_seconds < 1 else "measured.notes"}")
+                    wait_for_file("{"batches.notes" if leaves else "measured.notes"}")
                     time.sleep(0.3)
-                    return record
+                    note("left", (HERE / "batches.notes").exists())
+                return record if record["id"] in (0, 199) else None
             def length(self, item):
                 note("measured")
                 return 1
             def infer(self, items):
-                note("batches", len(items))
+                note("batches")
                 return items
     """)
     project.records(200)
-    project.run("--set=device.batch_size=50", f"--set=device.flush_seconds={flush_seconds}")
-    assert project.notes("batches") == sizes
+    run = project.run("--set=device.batch_size=50", f"--set=device.flush_seconds={flush_seconds}")
+    assert run.counts == {"stored": 2, "dropped": 198}
+    assert project.notes("left") == [str(leaves)]
 
 
 def test_plan_gives_a_reason_for_each_size(project):
