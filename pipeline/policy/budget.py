@@ -50,7 +50,7 @@ def after_batch(
 
     def neighbour(best: int, upward: bool) -> int:
         if not upward:
-            return max(1, best // 2)
+            return max(1, best // (4 if seconds > 4 else 2))
         short_of_overflow = budget.overflow * 5 // 4 if doubted else (best + budget.overflow) // 2
         larger = min(2 * best, ceiling, short_of_overflow)
         # A slow batch that overflows wastes more than a small step could gain.
@@ -58,6 +58,8 @@ def after_batch(
         return larger if larger > worthwhile * best else best
 
     climb = budget.climb
+    if terms is _VERY_SLOW and climb.bold and not climb.trial:
+        climb = replace(climb, upward=False)  # The cheaper probe, and the likelier.
     if doubted and not climb.trial and neighbour(climb.best, True) >= budget.overflow:
         climb = replace(climb, upward=True, rest=0.0)
         budget = replace(budget, calm=0.0, patience=min(_LONGEST_PATIENCE_SECONDS, 2 * calm))
