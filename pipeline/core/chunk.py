@@ -1,11 +1,16 @@
 """Records in transit."""
 
+import marshal
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from msgspec import Struct
 
+from pipeline.core.plain import is_plain
+
 STAGES = ("input", "preprocess", "lookup", "infer", "write")
+_DEPTH = 8
+_FIELDS_WORTH_CHECKING = 48
 
 
 class Parts(list[Any]):
@@ -20,6 +25,13 @@ class Stored(NamedTuple):
     fields: tuple[str, ...] = ()  # Those that a merge set.
 
 
+class _Marshalled(Struct):
+    value: Any
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return marshal.loads, (marshal.dumps(self.value),)
+
+
 class Chunk(Struct):
     """Records in columns, which pickle far faster than an object each."""
 
@@ -28,6 +40,14 @@ class Chunk(Struct):
     prints: list[bytes]
     stored: list[Stored | None]
     values: list[Any]  # Records, then items, then results, as the stages go.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Marshal writes small containers three times as fast as pickle, but takes arrays for bytes.
+        values: Any = self.values
+        breadth = _FIELDS_WORTH_CHECKING * len(values)
+        if values and type(values[0]) in (dict, tuple) and is_plain(values, _DEPTH, breadth):
+            values = _Marshalled(values)
+        return Chunk, (self.rows, self.keys, self.prints, self.stored, values)
 
     def pick(self, indices: Sequence[int]) -> "Chunk":
         columns: Any = self.rows, self.keys, self.prints, self.stored, self.values

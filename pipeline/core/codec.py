@@ -17,6 +17,7 @@ from msgspec import msgpack
 from pipeline.core.errors import BadRecord
 
 _sorted = msgpack.Encoder(order="deterministic").encode
+canonical_plain = _sorted  # `canonical` for exact built-in types. It raises where it would differ.
 _PLAIN = (bool, float, bytes, type(None))
 _BASES: dict[type, Any] = {int: int, float: float, str: str.__str__, bytearray: bytes}
 _EXTENSION = 1

@@ -10,15 +10,22 @@ from hashlib import sha256
 from typing import Any
 
 import msgspec
+import xxhash
 
 from pipeline.core.codec import canonical, canonical_json
 from pipeline.core.errors import BadRecord, suggestion
+from pipeline.core.plain import all_are
 
 DIGEST_BYTES = 16
 MISSING: Any = object()
 _KEY_BYTES = 2**16
+_SHORT_KEY_CHARACTERS = 64
 _INT64 = range(-(2**63), 2**63)
 _EPOCH = dt.datetime(1970, 1, 1, tzinfo=dt.UTC)
+
+# Of the job's salt and a record's canonical bytes. It is only compared with an earlier one under
+# the same key, so unlike the content hash it need not resist someone who seeks a collision.
+fingerprint = xxhash.xxh3_128_digest
 
 
 def field(record: Any, path: str) -> Any:
@@ -46,12 +53,33 @@ def key_maker(key: str | tuple[str, ...] | None) -> Callable[[dict[str, Any], by
     return lambda record, encoded: {f"k{n}": _key_value(record, path) for n, path in enumerate(key)}
 
 
+def keys_of(
+    records: list[dict[str, Any]], encoded: list[bytes], key: str | tuple[str, ...] | None
+) -> list[Any]:
+    """`key_maker` for many records."""
+    if not isinstance(key, tuple):
+        keys: list[Any] = [record.get(key or "_id") for record in records]
+        if all_are(keys, int) and min(keys) in _INT64 and max(keys) in _INT64:
+            return keys
+        if all_are(keys, str) and max(map(len, keys)) < _KEY_BYTES and "".join(keys).isascii():
+            return keys
+    return list(map(key_maker(key), records, encoded))
+
+
+def stand_ins(keys: list[Any]) -> list[Hashable]:
+    """Small values that are equal for exactly the keys that MongoDB holds equal."""
+    if all_are(keys, int):
+        return keys
+    return [
+        each
+        if type(each) is int or (type(each) is str and len(each) <= _SHORT_KEY_CHARACTERS)
+        else key_digest(key)
+        for key, each in zip(keys, map(comparable, keys), strict=True)
+    ]
+
+
 def content_hash(encoded: bytes) -> str:
     return sha256(encoded).hexdigest()[: 2 * DIGEST_BYTES]
-
-
-def fingerprint(salt: bytes, encoded: bytes) -> bytes:
-    return sha256(salt + encoded).digest()[:DIGEST_BYTES]
 
 
 def job_salt(version: Any, merge: Any, vectors: str, options: dict[str, Any]) -> bytes:

@@ -179,7 +179,13 @@ def _converted_options(job: Job, given: dict[str, Any]) -> dict[str, Any]:
         try:
             converted[name] = convert(value, kinds[name])
         except msgspec.ValidationError as error:
-            raise UsageError(f"Wrong value {value!r} for the option {name}: {error}.") from None
+            choices = (
+                typing.get_args(kinds[name]) if typing.get_origin(kinds[name]) is Literal else ()
+            )
+            hint = f" Choose from: {', '.join(map(str, choices))}." if choices else ""
+            raise UsageError(
+                f"Wrong value {value!r} for the option {name}: {error}.{hint}"
+            ) from None
         except TypeError:  # An annotation that cannot be checked.
             converted[name] = convert(value, Any) if isinstance(value, Typed) else value
     return converted

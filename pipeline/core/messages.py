@@ -36,7 +36,8 @@ class Payload(Struct, frozen=True):
     """Where a pickled chunk lies in shared memory: (offset, length) of it and of its arrays."""
 
     pickle: tuple[int, int]
-    buffers: tuple[tuple[int, int], ...] = ()
+    buffers: tuple[tuple[int, int], ...]
+    serial: bytes  # Tells it from an earlier chunk in the same place.
 
     @property
     def nbytes(self) -> int:
@@ -95,6 +96,7 @@ class Done(Struct):
     counts: dict[str, int] = field(default_factory=dict)  # Of the records that end here.
     joins: dict[str, tuple[int, int, str]] = field(default_factory=dict)  # Asked, matched, a hint.
     seconds: float = 0.0
+    seconds_without_core: float = 0.0  # Of those.
     answer: Any = None  # To an order.
 
 

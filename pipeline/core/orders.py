@@ -1,6 +1,7 @@
 """What the input stage is asked to do, and what it answers."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from msgspec import Struct
 
@@ -27,6 +28,7 @@ class Block(Struct):
     folder: str
     records: Extent
     index: Extent | None = None
+    span: tuple[Any, Any] | None = None  # Its first and last key, if they ascend.
 
 
 class Survey(Struct, frozen=True):
@@ -44,7 +46,7 @@ class Prepare(Struct):
 
 
 class Read(Struct):
-    """Stage the sources' records. The answer is a list of Blocks."""
+    """Stage the sources' records. The answer is a list of Blocks, each also sent as it is ready."""
 
     sources: list[Source]
     settings: InputSettings
@@ -52,7 +54,7 @@ class Read(Struct):
 
 
 class Identify(Struct):
-    """Work out a block's keys and fingerprints. The answer is the Extent of its index."""
+    """Work out a block's keys and fingerprints. The answer is the Block, with its index."""
 
     block: Block
 

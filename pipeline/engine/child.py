@@ -4,7 +4,6 @@ import contextlib
 import os
 import re
 import signal
-import socket
 import subprocess
 import time
 from typing import Any
@@ -12,9 +11,10 @@ from typing import Any
 from pipeline.core.messages import Cause, Died
 from pipeline.core.settings import LimitSettings
 from pipeline.host import board
-from pipeline.host.arena import Lease
 from pipeline.host.channel import SupervisorEnd
+from pipeline.host.launch import Ties
 from pipeline.host.processes import DUMP_SIGNAL, Vitals, vitals
+from pipeline.host.slabs import Lease
 from pipeline.policy.memory import Footprint
 
 _FROZEN_SECONDS = 1.0
@@ -22,14 +22,10 @@ _FROM_OUTSIDE = {signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT}
 
 
 class Child:
-    def __init__(self, stage: str) -> None:
-        self.stage = stage
-        ours, theirs = socket.socketpair()
-        self.channel = SupervisorEnd(ours)
-        lifeline, self._lifeline = os.pipe()
-        self._board = board.create()
-        self.descriptors = [theirs.detach(), lifeline, self._board]
-        self.popen: subprocess.Popen[bytes] | None = None
+    def __init__(self, stage: str, ties: Ties, popen: "subprocess.Popen[bytes] | None") -> None:
+        self.stage, self.popen = stage, popen
+        self.channel = SupervisorEnd(ties.channel)
+        self._lifeline, self._board = ties.lifeline, ties.board
         self.pid = 0
         self.pidfd = -1
         self.ready = self.warm = False
@@ -43,10 +39,6 @@ class Child:
         self._loading_since = time.monotonic()
         self._frozen_since = 0.0
         self._calls: dict[tuple[int, ...], float] = {}
-
-    def handed_over(self) -> None:
-        for descriptor in self.descriptors[:2]:
-            os.close(descriptor)
 
     def examine(self, limits: LimitSettings, now: float) -> None:
         """End the process if it is frozen or stuck."""

@@ -83,7 +83,7 @@ class Failures:
             run=self._run,
             row=failure.row,
             target=self._target,
-            digest=index.digests[at],
+            digest=index.digest(at),
             file=staged.files[at],
             line=staged.lines[at],
             key=_extended_json(index.keys[at]),

@@ -69,7 +69,9 @@ class Flow:
             stage.meter.records += count
             stage.meter.task_seconds += done.seconds
         if work.pick and not work.careful and stage.name != "infer":
-            stage.cost = stage.cost.plus(count, done.seconds, done.nbytes)
+            # Smaller chunks would only make crowded cores more crowded.
+            seconds = done.seconds - done.seconds_without_core
+            stage.cost = stage.cost.plus(count, seconds, done.nbytes)
         self.outcomes.append(Outcome(stage.name, work, done))
         following = self._next.get(stage.name)
         if done.rows and following and not self.abandoned:

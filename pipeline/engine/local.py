@@ -4,7 +4,6 @@ import contextlib
 import os
 import select
 import socket
-import subprocess
 import time
 from typing import Any, NamedTuple
 
@@ -30,10 +29,9 @@ from pipeline.core.spec import JobInfo, JobSpec
 from pipeline.devices.discovery import find_gpus
 from pipeline.engine import plan
 from pipeline.engine.child import Child
-from pipeline.host import arena, processes
+from pipeline.host import arena, launch, processes, slabs
 from pipeline.policy.memory import relieve
 
-INSIDE_WORKER = "_PIPELINE_WORKER"
 _EXAMINE_SECONDS = 0.1
 _GENTLE_SECONDS = 10
 _TEMPLATE_DEATHS = 5
@@ -43,7 +41,7 @@ class Held(NamedTuple):
     """A chunk in the arena. Its slabs are reused once nothing refers to it."""
 
     payload: Payload
-    leases: tuple[arena.Lease, ...]
+    leases: tuple[slabs.Lease, ...]
 
 
 def describe_job(settings: Settings, spec: JobSpec) -> JobInfo:
@@ -59,7 +57,7 @@ class LocalPool:
 
     def __init__(self, settings: Settings, spec: JobSpec | None) -> None:
         """Without a spec there is no template, and every worker starts fresh."""
-        if INSIDE_WORKER in os.environ:
+        if launch.INSIDE_WORKER in os.environ:
             raise UsageError(
                 "A job's module started a pipeline while a worker was importing it. Put that "
                 'call under `if __name__ == "__main__":`.'
@@ -67,7 +65,11 @@ class LocalPool:
         processes.allow_many_open_files()
         self._settings, self._spec = settings, spec
         self._memory_limit = plan.memory_limit(settings).value
-        self._slabs = arena.Slabs(spare_limit=min(256 * 2**20, self._memory_limit // 16))
+        early = launch.take_early_template()
+        descriptor = early.arena if early else launch.create_arena()
+        self._slabs = slabs.Slabs(
+            descriptor, spare_limit=min(256 * 2**20, self._memory_limit // 16)
+        )
         self._poller = select.epoll()
         self._watched: dict[int, Child] = {}
         self._children: list[Child] = []
@@ -80,22 +82,24 @@ class LocalPool:
         self._leaving: dict[Child, float] = {}
         self.info: JobInfo | None = None
         if spec:
-            self._start_template()
+            self._start_template(early)
 
     def resources(self, needs_device: bool) -> plan.Resources:
         return plan.local_resources(self._settings, needs_device)
 
     def start(self, role: Role) -> Child:
-        child = Child(role.stage)
         gpu = role.device.uuid if role.device else ""
+        ties, popen, inherited_bytes = launch.Ties(), None, 0
         if self._forkable and not gpu:
-            template = self._template or self._start_template()
-            child.inherited_bytes = template.footprint.now
-            self._ask_template(0, child.descriptors)
-            self._adopt(child)
+            inherited_bytes = (self._template or self._start_template()).footprint.now
+            self._ask_template(0, ties.theirs)
+            ties.handed_over()
         else:
             threads = role.cores if role.device and not gpu else 1
-            self._spawn(child, "pipeline.stages.worker", gpu or self._gpu_for_import, threads)
+            shared, visible = [self._slabs.descriptor], gpu or self._gpu_for_import
+            popen = launch.spawn("pipeline.stages.worker", ties, shared, visible, threads)
+        child = self._adopt(Child(role.stage, ties, popen))
+        child.inherited_bytes = inherited_bytes
         self.send(child, role)
         return child
 
@@ -179,11 +183,10 @@ class LocalPool:
         self._poller.close()
         self._slabs.close()
 
-    def _start_template(self) -> Child:
-        self._requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        self._template = child = Child("template")
-        with theirs:
-            self._spawn(child, "pipeline.stages.template", self._gpu_for_import, 1, theirs.fileno())
+    def _start_template(self, early: launch.Template | None = None) -> Child:
+        started = early or launch.start_template(self._slabs.descriptor, self._gpu_for_import)
+        self._requests = started.requests
+        self._template = child = self._adopt(Child("template", started.ties, started.popen))
         self.send(child, self._spec)
         return child
 
@@ -193,34 +196,12 @@ class LocalPool:
                 flags = socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL
                 socket.send_fds(self._requests, [processes.REQUEST.pack(pid)], descriptors, flags)
 
-    def _spawn(self, child: Child, module: str, gpu: str, threads: int, *more: int) -> None:
-        descriptors = *child.descriptors, self._slabs.descriptor, *more
-        environment = {name: value for name, value in os.environ.items() if name != "NOTIFY_SOCKET"}
-        environment = {
-            "TF_CPP_MIN_LOG_LEVEL": "2",
-            "TF_FORCE_GPU_ALLOW_GROWTH": "true",
-        } | environment
-        environment |= dict.fromkeys(processes.THREAD_VARIABLES, str(threads))
-        environment |= {
-            "CUDA_VISIBLE_DEVICES": gpu,
-            "TOKENIZERS_PARALLELISM": "false",
-            INSIDE_WORKER: "1",
-        }
-        child.popen = subprocess.Popen(
-            processes.python_command(module, *descriptors),
-            stdin=subprocess.DEVNULL,
-            stdout=2,  # Standard output is for results alone.
-            pass_fds=descriptors,
-            env=environment,
-            process_group=0,
-        )
-        self._adopt(child)
-        self._found(child, child.popen.pid)
-
-    def _adopt(self, child: Child) -> None:
-        child.handed_over()
+    def _adopt(self, child: Child) -> Child:
         self._children.append(child)
         self._watch(child.channel.fileno(), child)
+        if child.popen:
+            self._found(child, child.popen.pid)
+        return child
 
     def _found(self, child: Child, pid: int) -> None:
         if not child.pid:

@@ -1,50 +1,27 @@
 """One input from start to end: read it through, find the duplicates, then work on the rest."""
 
-import itertools
-import os
 import shutil
 import time
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
-from pathlib import Path
+from collections.abc import Generator, Iterable
 from typing import Any
 
 from pipeline.core import log
-from pipeline.core.codec import decode_record
 from pipeline.core.errors import PipelineError
 from pipeline.core.messages import Done
-from pipeline.core.orders import Block, Check, Deduplicate, Identify, Prepare, Read, Survey
+from pipeline.core.orders import Block, Check, Prepare, Survey
 from pipeline.core.summary import Summary
 from pipeline.engine.failures import Failures
+from pipeline.engine.intake import Intake, from_ledger, from_python
 from pipeline.engine.report import Report
 from pipeline.engine.session import Session
 from pipeline.engine.stage import Work
-from pipeline.inputs import sources
-from pipeline.inputs.records import Broken
-from pipeline.inputs.staging import Stager
-from pipeline.state import spool
 from pipeline.state.ledger import Entry, Ledger
 from pipeline.state.presence import Presence
 
 _PUBLISH_SECONDS = 0.5
-_MOST_IDENTIFIERS = 16
 
 Steps = Generator[None, None, Any]
-
-
-def ordered(session: Session, orders: list[Any]) -> Generator[None, None, list[Any]]:
-    """Have the input stage carry out orders. Returns their answers."""
-    works = [Work(order) for order in orders]
-    answers: dict[int, Any] = {}
-    session.supervisor.stages["input"].queue.extend(works)
-    while len(answers) < len(works):
-        for _, work, done in session.step():
-            assert done is not None
-            if isinstance(done.answer, PipelineError):
-                raise done.answer
-            answers[id(work)] = done.answer
-        yield
-    return [answers[id(work)] for work in works]
 
 
 def prepared(session: Session) -> Generator[None, None, Survey]:
@@ -56,7 +33,11 @@ def prepared(session: Session) -> Generator[None, None, Survey]:
             said = time.monotonic()
             log.say("Waiting for the private MongoDB to start.")
         yield
-    survey: Survey = (yield from ordered(session, [Prepare(setup=not session.set_up)]))[0]
+    session.supervisor.stages["input"].queue.append(Work(Prepare(setup=not session.set_up)))
+    while not (outcomes := session.step()):
+        yield
+    assert outcomes[0].done is not None
+    survey: Survey = outcomes[0].done.answer
     session.set_up = True
     return survey
 
@@ -109,9 +90,10 @@ class Run:
         survey = None
         if self.entry.kind == "run" and session.server_is_up():
             survey = yield from self._reach_server()  # A wrong URI should not wait for a long read.
-        blocks: list[Block] = yield from self._stage_records()
+        intake = Intake(session, self.report, self._presence.scratch)
+        blocks = yield from self._take_in(intake)
         self.summary.records, self.counted = sum(block.count for block in blocks), True
-        watched = (yield from self._identify(blocks)) if blocks else {}
+        watched = yield from intake.deduplicate(blocks, self._ledger.failed_digests(target))
         survey = survey or (yield from self._reach_server())
 
         # A retry's records exist only as those failures, which must stay until it is through.
@@ -135,65 +117,14 @@ class Run:
             self._session.limit_outages(reached=True)
         return survey
 
-    def _stage_records(self) -> Generator[None, None, list[Block]]:
-        request, scratch = self.entry.request, self._presence.scratch
-        if self._records is None and request.retry is None:
-            with self.report.reading():
-                files = [
-                    sources.copy(source, Path(scratch, f"stream-{number}"))
-                    if sources.is_stream(source)
-                    else source
-                    for number, source in enumerate(spool.sources_of(self._ledger.state, request))
-                ]
-            order = Read(files, request.input, str(scratch))
-            blocks: list[Block] = (yield from ordered(self._session, [order]))[0]
-            return blocks
-        stager = Stager(scratch / "records")
-        for name, folder, some in (
-            self._from_python() if request.retry is None else self._from_ledger()
-        ):
-            with self.report.reading():
-                stager.add(name, folder, some)
-            yield
-        return stager.finish()
-
-    def _from_python(self) -> Iterator[tuple[str, str, Any]]:
-        not_a_dict = "A record must be a dict, not {}."
-        numbered = (
-            (
-                number,
-                record
-                if isinstance(record, dict)
-                else Broken(not_a_dict.format(type(record).__name__)),
-            )
-            for number, record in enumerate(self._records or (), 1)
-        )
-        for first in numbered:
-            yield "records", os.getcwd(), itertools.chain([first], itertools.islice(numbered, 999))
-
-    def _from_ledger(self) -> Iterator[tuple[str, str, Any]]:
-        for failure in self._ledger.failures(
-            self.entry.request.retry or None, self._presence.target
-        ):
-            if failure.record is not None:
-                yield (
-                    failure.file,
-                    os.fsdecode(failure.folder),
-                    [(failure.line, decode_record(failure.record))],
-                )
-
-    def _identify(self, blocks: list[Block]) -> Generator[None, None, dict[int, bytes]]:
-        """Returns the rows of the records that have failed before, with their keys' digests."""
-        stage = self._supervisor.stages["input"]
-        local_cores = min(self._supervisor.cores, len(os.sched_getaffinity(0)))
-        stage.thread_processes = min(local_cores, _MOST_IDENTIFIERS, 1 + len(blocks) // 4)
-        stage.slots = max(stage.slots, 2 * stage.thread_processes)
-        indexes = yield from ordered(self._session, [Identify(block) for block in blocks])
-        for block, index in zip(blocks, indexes, strict=True):
-            block.index = index
-        order = Deduplicate(blocks, self._ledger.failed_digests(self._presence.target))
-        watched: dict[int, bytes] = (yield from ordered(self._session, [order]))[0]
-        return watched
+    def _take_in(self, intake: Intake) -> Generator[None, None, list[Block]]:
+        request = self.entry.request
+        if self._records is not None:
+            return intake.of_records(from_python(self._records))
+        if request.retry is not None:
+            target = self._presence.target
+            return intake.of_records(from_ledger(self._ledger, request.retry or None, target))
+        return intake.of_files(self._ledger, request)
 
     def _work_through(self, blocks: list[Block], survey: Survey, failures: Failures) -> Steps:
         request, flow, queue = (

@@ -24,7 +24,7 @@ from pipeline.core.messages import (
     Usage,
     Waiting,
 )
-from pipeline.core.orders import Check, Prepare
+from pipeline.core.orders import Block, Check, Prepare
 from pipeline.core.settings import Settings
 from pipeline.core.spec import JobInfo, JobSpec
 from pipeline.devices.discovery import CPU
@@ -32,7 +32,7 @@ from pipeline.engine.flow import Flow, Outcome
 from pipeline.engine.plan import first_batch, make_plan
 from pipeline.engine.pool import Handle, Pool
 from pipeline.engine.sizer import Sizer
-from pipeline.engine.stage import Stage, Worker
+from pipeline.engine.stage import Stage, Work, Worker
 from pipeline.engine.waits import Waits
 
 STEP_SECONDS = 0.1
@@ -217,6 +217,9 @@ class Supervisor:
             case Done():
                 self._progress_at, self._stall_seconds = time.monotonic(), _STALL_SECONDS
                 self.flow.completed(worker, message)
+            case Block():
+                self._progress_at = time.monotonic()
+                self.flow.outcomes.append(Outcome(stage.name, Work(None), Done(0, answer=message)))
             case Appetite():
                 busy = message.busy_seconds - worker.appetite.busy_seconds
                 if finished := message.finished - worker.appetite.finished:

@@ -10,16 +10,44 @@ import ctypes
 import mmap
 import os
 import pickle
-from collections import defaultdict
+import sys
 from typing import Any
 
 from pipeline.core.messages import Payload
 
 SLAB_BYTES = 2**36  # Address space only: a slab takes the memory that was written to it.
 _SMALLEST_MAPPED = 2**15
-_PUNCH_HOLE = 3  # FALLOC_FL_KEEP_SIZE | FALLOC_FL_PUNCH_HOLE
+_MOST_IDLE_MAPPINGS = 64
 # In the top byte of a pagemap entry: 0x80 present, 0x40 swapped, 0x20 still the file's page.
-_UNTOUCHED = bytes(flags for flags in range(256) if flags & 0x20 or not flags & 0xC0)
+_IS_TOUCHED = bytes(bool(flags & 0xC0 and not flags & 0x20) for flags in range(256))
+
+# By descriptor and slab. Pages that nobody wrote to show the slab's next chunk without a fault.
+_idle: dict[tuple[int, int], "_Mapping"] = {}
+
+
+class _Mapping:
+    def __init__(self, descriptor: int, slab: int, length: int) -> None:
+        self.key = descriptor, slab
+        self.memory = mmap.mmap(descriptor, length, mmap.MAP_PRIVATE, offset=slab * SLAB_BYTES)
+        self.address = _address(self.memory)
+        self._references_when_unused = sys.getrefcount(self.memory)
+
+    def touched_pages(self) -> bytes:
+        """A zero for each page that has not been written to."""
+        count = _whole_pages(len(self.memory)) // mmap.PAGESIZE
+        with contextlib.suppress(OSError), open("/proc/self/pagemap", "rb", buffering=0) as file:
+            entries = os.pread(file.fileno(), 8 * count, 8 * (self.address // mmap.PAGESIZE))
+            if len(entries) == 8 * count:
+                return entries[7::8].translate(_IS_TOUCHED)
+        return b"\1" * count
+
+    def release(self) -> None:
+        if sys.getrefcount(self.memory) > self._references_when_unused:
+            # The job kept an array. Give it pages of its own before the slab is used again.
+            view = memoryview(self.memory)
+            view[:: mmap.PAGESIZE] = bytes(view[:: mmap.PAGESIZE])
+        elif len(_idle) < _MOST_IDLE_MAPPINGS and 1 not in self.touched_pages():
+            _idle[self.key] = self
 
 
 class Opened:
@@ -30,65 +58,98 @@ class Opened:
         for offset, length in payload.buffers:
             slab = offset // SLAB_BYTES
             ends[slab] = max(ends.get(slab, 0), offset % SLAB_BYTES + length)
-        self._maps = {
-            slab: mmap.mmap(descriptor, end, mmap.MAP_PRIVATE, offset=slab * SLAB_BYTES)
-            for slab, end in ends.items()
-        }
+        self.mappings: dict[int, _Mapping] = {}
+        for slab, end in ends.items():
+            idle = _idle.pop((descriptor, slab), None)
+            fits = idle is not None and end <= len(idle.memory)
+            self.mappings[slab] = idle if idle and fits else _Mapping(descriptor, slab, end)
         views = [
-            memoryview(self._maps[offset // SLAB_BYTES])[offset % SLAB_BYTES :][:length]
+            memoryview(self.mappings[offset // SLAB_BYTES].memory)[offset % SLAB_BYTES :][:length]
             for offset, length in payload.buffers
         ]
         self.value: Any = pickle.loads(read(descriptor, *payload.pickle), buffers=views)
 
-    def unchanged_at(self, buffer: memoryview) -> int | None:
-        """Where the buffer already lies in the arena, if it came from there and is untouched."""
-        if buffer.readonly or not self._maps:
-            return None
-        address = _address(buffer)
-        for slab, mapping in self._maps.items():
-            start = address - _address(mapping)
-            if 0 <= start < len(mapping) and _untouched(address, buffer.nbytes):
-                return slab * SLAB_BYTES + start
-        return None
-
     def close(self) -> None:
-        self.value = None
-        for mapping in self._maps.values():
-            try:
-                mapping.close()
-            except BufferError:
-                # The job kept an array. Give it pages of its own before the slab is used again.
-                view = memoryview(mapping)
-                view[:: mmap.PAGESIZE] = bytes(view[:: mmap.PAGESIZE])
-        self._maps = {}
+        """Afterwards the value is gone, unless it holds no arrays."""
+        if self.mappings:
+            self.value = None
+        while self.mappings:
+            self.mappings.popitem()[1].release()
 
 
-def put(descriptor: int, slab: int, value: Any, source: Opened | None = None) -> Payload:
-    """Pickle a value into a slab."""
-    from pipeline.core.shipping import dump_items
+class Packer:
+    """Fills a slab with one chunk. Arrays that `source` holds untouched stay where they are."""
 
-    buffers = []
-    end = slab * SLAB_BYTES
-    passed_on: set[int] = set()
+    def __init__(self, descriptor: int, slab: int, source: Opened | None = None) -> None:
+        self._descriptor, self._end = descriptor, slab * SLAB_BYTES
+        self._sources = source.mappings if source else {}
+        self._touched: dict[int, bytes] = {}
+        self._passed_on: set[int] = set()
+        self._extents: list[tuple[int, int]] = []
+        self._placeholders: dict[pickle.PickleBuffer, tuple[int, int]] = {}
 
-    def in_band(buffer: pickle.PickleBuffer) -> bool:
-        nonlocal end
+    def early(self, item: Any) -> Any:
+        """Copy an item's arrays now, while the cache holds them. Returns what stands for it."""
+        from pipeline.core.shipping import dump_items
+
+        self._extents = []
+        data = dump_items(item, self._place)
+        placeholders = [pickle.PickleBuffer(bytearray(1)) for _ in self._extents]
+        self._placeholders.update(zip(placeholders, self._extents, strict=True))
+        return _Early(data, placeholders)
+
+    def put(self, value: Any) -> Payload:
+        from pipeline.core.shipping import dump_items
+
+        self._extents = []
+        self._passed_on.clear()
+        data = dump_items(value, self._place)
+        write(self._descriptor, memoryview(data), self._end)
+        return Payload((self._end, len(data)), tuple(self._extents), os.urandom(8))
+
+    def _place(self, buffer: pickle.PickleBuffer) -> bool:
+        """Returns True for a buffer that is to stay inside the pickle."""
+        if placed := self._placeholders.get(buffer):
+            self._extents.append(placed)
+            return False
         with buffer.raw() as view:
             if view.nbytes < _SMALLEST_MAPPED:
                 return True
-            offset = source.unchanged_at(view) if source else None
+            offset = self._unchanged_at(view)
             # Only whole buffers, once each: views of one array must not come out overlapping.
-            if offset is None or offset % mmap.PAGESIZE or offset in passed_on:
-                offset = end
-                write(descriptor, view, offset)
-                end += _whole_pages(view.nbytes)
-            passed_on.add(offset)
-            buffers.append((offset, view.nbytes))
+            if offset is None or offset % mmap.PAGESIZE or offset in self._passed_on:
+                offset = self._end
+                write(self._descriptor, view, offset)
+                self._end += _whole_pages(view.nbytes)
+            self._passed_on.add(offset)
+            self._extents.append((offset, view.nbytes))
         return False
 
-    data = dump_items(value, in_band)
-    write(descriptor, memoryview(data), end)
-    return Payload((end, len(data)), tuple(buffers))
+    def _unchanged_at(self, buffer: memoryview) -> int | None:
+        for slab, mapping in () if buffer.readonly else self._sources.items():
+            if 0 <= (start := _address(buffer) - mapping.address) < len(mapping.memory):
+                if slab not in self._touched:
+                    self._touched[slab] = mapping.touched_pages()
+                first, last = start // mmap.PAGESIZE, (start + buffer.nbytes - 1) // mmap.PAGESIZE
+                if 1 not in self._touched[slab][first : last + 1]:
+                    return slab * SLAB_BYTES + start
+        return None
+
+
+class _Early:
+    def __init__(self, data: bytes, placeholders: list[pickle.PickleBuffer]) -> None:
+        self._arguments = data, placeholders
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _load_early, self._arguments
+
+
+def _load_early(data: bytes, buffers: list[memoryview]) -> Any:
+    return pickle.loads(data, buffers=buffers)
+
+
+def put(descriptor: int, slab: int, value: Any) -> Payload:
+    return Packer(descriptor, slab).put(value)
 
 
 def put_pieces(descriptor: int, slab: int, pieces: list[bytes]) -> Payload:
@@ -98,7 +159,7 @@ def put_pieces(descriptor: int, slab: int, pieces: list[bytes]) -> Payload:
         write(descriptor, memoryview(piece), end)
         extents.append((end, len(piece)))
         end += _whole_pages(len(piece))
-    return Payload(extents[-1], tuple(extents[:-1]))
+    return Payload(extents[-1], tuple(extents[:-1]), os.urandom(8))
 
 
 def _whole_pages(length: int) -> int:
@@ -122,73 +183,3 @@ def read(descriptor: int, offset: int, length: int) -> bytes:
 
 def _address(buffer: Any) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
-
-
-def _untouched(address: int, length: int) -> bool:
-    first, last = address // mmap.PAGESIZE, (address + length - 1) // mmap.PAGESIZE
-    with contextlib.suppress(OSError), open("/proc/self/pagemap", "rb", buffering=0) as pagemap:
-        entries = os.pread(pagemap.fileno(), 8 * (last - first + 1), 8 * first)
-        return len(entries) == 8 * (last - first + 1) and not entries[7::8].translate(
-            None, _UNTOUCHED
-        )
-    return False
-
-
-class Slabs:
-    """The supervisor's account of the arena."""
-
-    def __init__(self, spare_limit: int) -> None:
-        self.descriptor = os.memfd_create("pipeline-chunks")
-        self._spare_limit = spare_limit
-        self._spare: dict[str, list[int]] = defaultdict(list)  # By stage, so that sizes are alike.
-        self._spare_bytes = 0
-        self._extents: list[int] = []
-
-    def lease(self, stage: str) -> "Lease":
-        if self._spare[stage]:
-            number = self._spare[stage].pop()
-            self._spare_bytes -= self._extents[number]
-        else:
-            number = len(self._extents)
-            self._extents.append(0)
-        return Lease(self, stage, number)
-
-    def filled(self, payload: Payload) -> None:
-        slab, start = divmod(payload.pickle[0], SLAB_BYTES)
-        self._extents[slab] = max(self._extents[slab], start + payload.pickle[1])
-
-    def give_back(self, stage: str, number: int) -> None:
-        if self._spare_bytes + self._extents[number] > self._spare_limit:
-            self._empty(number)
-        self._spare_bytes += self._extents[number]
-        self._spare[stage].append(number)
-
-    def used_bytes(self) -> int:
-        return os.fstat(self.descriptor).st_blocks * 512
-
-    def trim(self) -> None:
-        """Give the memory of unused slabs back to the kernel."""
-        for numbers in self._spare.values():
-            for number in numbers:
-                self._empty(number)
-        self._spare_bytes = 0
-
-    def close(self) -> None:
-        os.close(self.descriptor)
-        self.descriptor = -1
-
-    def _empty(self, number: int) -> None:
-        self._extents[number] = 0
-        start, length = ctypes.c_int64(number * SLAB_BYTES), ctypes.c_int64(SLAB_BYTES)
-        ctypes.CDLL(None).fallocate(self.descriptor, _PUNCH_HOLE, start, length)
-
-
-class Lease:
-    """A slab is in use for as long as something refers to its lease."""
-
-    def __init__(self, slabs: Slabs, stage: str, number: int) -> None:
-        self._slabs, self._stage, self.number = slabs, stage, number
-
-    def __del__(self) -> None:
-        if self._slabs.descriptor >= 0:
-            self._slabs.give_back(self._stage, self.number)

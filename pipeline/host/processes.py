@@ -37,7 +37,9 @@ class Vitals(NamedTuple):
 def python_command(module: str, *arguments: object) -> list[str]:
     """Runs a module of this very copy of the package, whatever the working directory holds."""
     root = str(Path(__file__).parent.parent.parent)
-    code = f"import sys; sys.path.append({root!r}); from {module} import main; main()"
+    find_us = f"import sys; {root!r} in sys.path or sys.path.insert(0, {root!r})"
+    # Imports and chunks make thousands of containers, which the collector would scan for nothing.
+    code = f"{find_us}; import gc; gc.set_threshold(50_000); from {module} import main; main()"
     return [sys.executable, "-P", "-u", "-c", code, *map(str, arguments)]
 
 
@@ -66,6 +68,13 @@ def vitals(pid: int) -> Vitals | None:
         memory_bytes=(int(pages[1]) - int(pages[2])) * _PAGE_BYTES,
         wait_status=int(fields[49]) if fields[0] == b"Z" else None,
     )
+
+
+def seconds_kept_waiting() -> float:
+    """How long the calling thread has been ready to run with no core free, in all."""
+    with contextlib.suppress(OSError), open("/proc/thread-self/schedstat", "rb") as stat:
+        return int(stat.read().split()[1]) / 1e9
+    return 0.0
 
 
 def allow_many_open_files() -> None:

@@ -1,5 +1,6 @@
 """A record between its file and its first hook: JSON text, a dict, or the reason it is neither."""
 
+import contextlib
 import json
 import re
 from collections.abc import Iterator
@@ -72,6 +73,14 @@ def parse(raw: Raw) -> dict[str, Any]:
         except (ValueError, msgspec.DecodeError):
             pass
     return _parse_slowly(raw)  # type: ignore[no-any-return]
+
+
+def parse_all(texts: list[str]) -> list[Any]:
+    """`parse` for many."""
+    if "$" not in "".join(texts):
+        with contextlib.suppress(ValueError, msgspec.DecodeError):
+            return list(map(_decode, texts))
+    return list(map(parse, texts))
 
 
 def checked(raw: Raw) -> tuple[dict[str, Any], bool]:

@@ -1,4 +1,4 @@
-"""A run's records on disk, in compressed blocks.
+"""A run's records on disk, in blocks.
 
 Once they are staged, any worker can read any block again, and the source may change or vanish.
 """
@@ -6,10 +6,11 @@ Once they are staged, any worker can read any block again, and the source may ch
 import os
 import pickle
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from pipeline.core.identity import key_digest
 from pipeline.core.orders import Block, Extent
 from pipeline.inputs.records import Broken, Numbered, Raw
 from pipeline.policy.chunking import MOST_RECORDS
@@ -20,6 +21,9 @@ else:
     from backports import zstd
 
 _BLOCK_BYTES = 2 * 2**20
+_UNCOMPRESSED_BYTES = (
+    128 * 2**20
+)  # A small input should not pay for the disk that a large one saves.
 
 
 class Staged(NamedTuple):
@@ -32,17 +36,20 @@ class Staged(NamedTuple):
 
 
 class Index(NamedTuple):
-    """Who a block's records are. One in `errors` has no key, and a digest of its content."""
+    """Who a block's records are. One in `errors` has no key, and its print digests its text."""
 
     keys: list[Any]
     prints: list[bytes]
-    digests: list[bytes]
     errors: dict[int, str]
+
+    def digest(self, at: int) -> bytes:
+        """What the ledger knows a record by."""
+        return self.prints[at] if at in self.errors else key_digest(self.keys[at])
 
 
 class Stager:
-    def __init__(self, file: Path) -> None:
-        self._file = str(file)
+    def __init__(self, file: Path, on_block: Callable[[Block], None] = lambda block: None) -> None:
+        self._file, self._on_block = str(file), on_block
         self._blocks: list[Block] = []
         self._folder = ""
         self._open = Staged([], [], [])
@@ -70,9 +77,12 @@ class Stager:
     def _close_block(self) -> None:
         if count := len(self._open.records):
             last = self._blocks[-1] if self._blocks else None
-            data = zstd.compress(pickle.dumps(self._open, protocol=5), level=-3)
+            data = pickle.dumps(self._open, protocol=5)
+            if last and last.records.offset >= _UNCOMPRESSED_BYTES:
+                data = zstd.compress(data, level=-3)
             first_row = last.first_row + last.count if last else 0
             self._blocks.append(Block(first_row, count, self._folder, append(self._file, data)))
+            self._on_block(self._blocks[-1])
         self._open, self._bytes = Staged([], [], []), 0
 
 
@@ -81,7 +91,8 @@ def unpacked(record: Any) -> Raw:
 
 
 def load_records(block: Block) -> Staged:
-    staged: Staged = pickle.loads(zstd.decompress(_read(block.records)))
+    data = _read(block.records)
+    staged: Staged = pickle.loads(data if data.startswith(pickle.PROTO) else zstd.decompress(data))
     return staged
 
 

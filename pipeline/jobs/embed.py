@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.core.errors import CannotFinish
-from pipeline.jobs.text import TextJob
+from pipeline.jobs.text import TextJob, importing_for_good
 
 _POOLING_FLAGS = {
     "pooling_mode_cls_token": "cls",
@@ -23,13 +23,7 @@ class Embed(TextJob):
     model: str = "sentence-transformers/all-MiniLM-L6-v2"
 
     def load_model(self, device: str) -> None:
-        has_decoder = self._json("config.json").get("model_type") in ("t5", "mt5")
-        missing = self._load("AutoModelForTextEncoding" if has_decoder else "AutoModel", device)
-        if needed := [name for name in missing if not name.startswith("pooler.")]:
-            raise CannotFinish(
-                f"The model {self.model!r} lacks weights ({min(needed)} is missing), so its "
-                "vectors would be random. Choose a sentence-transformers model."
-            )
+        self._load_network(device)
         self._pooling = ["mean"]
         self._finishes: list[Callable[[Any], Any]] = []
         for kind, folder in self._modules[1:]:
@@ -48,6 +42,22 @@ class Embed(TextJob):
             {**item["fields"], "embedding": vector}
             for item, vector in zip(items, vectors, strict=True)
         ]
+
+    def _load_network(self, device: str) -> None:
+        with importing_for_good():
+            from pipeline.jobs.bert import load_bert
+
+        config = self._json("config.json")
+        if bert := load_bert(self._network_files, config, device, self._dtype(device)):
+            self._device, self._network = device, bert
+            return
+        has_decoder = config.get("model_type") in ("t5", "mt5")
+        missing = self._load("AutoModelForTextEncoding" if has_decoder else "AutoModel", device)
+        if needed := [name for name in missing if not name.startswith("pooler.")]:
+            raise CannotFinish(
+                f"The model {self.model!r} lacks weights ({min(needed)} is missing), so its "
+                "vectors would be random. Choose a sentence-transformers model."
+            )
 
     def _vectors(self, ids: Any, mask: Any) -> Any:
         import torch

@@ -1,9 +1,11 @@
 """What the built-in jobs share: a hub model's files, its tokenizer, and padded batches."""
 
+import contextlib
 import gc
 import importlib.util
 import json
 from array import array
+from collections.abc import Iterator
 from functools import cached_property, reduce
 from pathlib import Path
 from typing import Any, Literal
@@ -111,18 +113,22 @@ class TextJob(Job):
 
     def _load(self, kind: str, device: str) -> Any:
         """Load the weights with the transformers class of that name. Returns what it missed."""
-        transformers = _import_transformers()
-        import torch
+        with importing_for_good():
+            import transformers.modeling_utils
 
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
-        automatic = "float32" if device == "cpu" else "float16"
-        dtype = getattr(torch, automatic if self.precision == "auto" else self.precision)
         network, report = getattr(transformers, kind).from_pretrained(
-            self._network_files, dtype=dtype, output_loading_info=True
+            self._network_files, dtype=self._dtype(device), output_loading_info=True
         )
         self._device, self._network = device, network.to(device).eval()
         return report["missing_keys"]
+
+    def _dtype(self, device: str) -> Any:
+        import torch
+
+        automatic = "float32" if device == "cpu" else "float16"
+        return getattr(torch, automatic if self.precision == "auto" else self.precision)
 
     def _padded(self, items: list[Any]) -> tuple[Any, Any]:
         """Token ids and their mask, on the device."""
@@ -138,15 +144,14 @@ class TextJob(Job):
         return to_device(ids, self._device), to_device(mask.astype(numpy.int64), self._device)
 
 
-def _import_transformers() -> Any:
-    # The import makes millions of objects that live for good. Scanning them takes over a second.
+@contextlib.contextmanager
+def importing_for_good() -> Iterator[None]:
+    """A framework makes millions of objects that never die. Scanning them takes over a second."""
     collecting = gc.isenabled()
     gc.disable()
     try:
-        import transformers.modeling_utils
-
+        yield
         gc.freeze()
-        return transformers
     finally:
         if collecting:
             gc.enable()

@@ -1,10 +1,11 @@
 """The stored form of a result: its fields, its `_id`, and our bookkeeping."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from pipeline.core.chunk import Stored
 from pipeline.core.errors import BadRecord
+from pipeline.core.plain import all_are
 from pipeline.core.shipping import dump_items
 from pipeline.core.spec import JobInfo
 from pipeline.mongo.values import Encoder
@@ -46,6 +47,28 @@ class Documents:
         if info.merge:
             return self._update(result, fingerprint, stored)
         return self._encoder.encode({**result, "_id": key, BOOKKEEPING: {info.name: mark}})
+
+    def prepare_all(
+        self, results: list[Any], keys: Iterable[Any], fingerprints: Iterable[bytes]
+    ) -> list[bytes] | None:
+        """`prepare` for many whole records. None if they must go one by one."""
+        if self._custom or self._info.merge or not all_are(results, dict):
+            return None
+        name = self._info.name
+        if any(str(field).startswith("$") for field in set().union(*results)):
+            return None
+        return self._encoder.encode_all(
+            [
+                # The server wants _id first, and ours must win over the result's.
+                {
+                    "_id": key,
+                    **result,
+                    "_id": key,  # noqa: F601
+                    BOOKKEEPING: {name: {VERSION: FORMAT, FINGERPRINT: mark}},
+                }
+                for result, key, mark in zip(results, keys, fingerprints, strict=True)
+            ]
+        )
 
     def _update(self, result: Any, fingerprint: bytes, stored: Stored | None) -> bytes:
         fields = {name: value for name, value in result.items() if name not in ("_id", BOOKKEEPING)}

@@ -1,5 +1,6 @@
 """`join`: one query for a whole batch."""
 
+import contextlib
 import pickle
 import threading
 from collections.abc import Hashable, Iterable, Mapping, MutableMapping
@@ -7,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from pipeline.core.errors import BadRecord
 from pipeline.core.identity import MISSING, bson_scalar, comparable, field, is_pattern
+from pipeline.core.plain import all_are
 
 if TYPE_CHECKING:
     from pymongo.collection import Collection
@@ -14,6 +16,7 @@ if TYPE_CHECKING:
 Item = TypeVar("Item", bound=MutableMapping[str, Any])
 
 _CONTAINERS = {dict, list}
+_NO_MATCH = [None]
 _local = threading.local()
 
 
@@ -31,27 +34,26 @@ def join(
     With `many`, it is the list of all such documents. `fields` limits what is fetched.
     """
     items = list(items)
-    try:
-        values = [field(item, on) for item in items]
-    except TypeError:
-        raise BadRecord("join needs items that are dicts. Return one from preprocess.") from None
-    wanted = [None if value is MISSING else comparable(value) for value in values]
+    values = _values(items, on)
+    wanted = _identities(values)
     distinct = dict(zip(wanted, values, strict=True))
     distinct.pop(None, None)
     found = _find(collection, list(distinct.values()), by, fields) if distinct else {}
-
-    matched = 0
-    handed_out: set[int] = set()
-    for item, identity in zip(items, wanted, strict=True):
-        documents = None if identity is None else found.get(identity)
-        if not documents:
-            item[into] = [] if many else None
-            continue
-        matched += 1
-        if many:
-            item[into] = [_own(document, handed_out) for document in documents]
-        else:
-            item[into] = _own(documents[0], handed_out)
+    found.pop(None, None)
+    matched = sum(map(found.__contains__, wanted))
+    if many:
+        handed_out: set[int] = set()
+        for item, identity in zip(items, wanted, strict=True):
+            item[into] = [_own(document, handed_out) for document in found.get(identity, ())]
+    elif by == "_id":
+        untaken = found.copy()  # A document has one _id, so it is shared only under one value.
+        for item, identity in zip(items, wanted, strict=True):
+            documents = untaken.pop(identity, None)
+            item[into] = documents[0] if documents else _copy(found.get(identity, _NO_MATCH)[0])
+    else:
+        handed_out = set()
+        for item, identity in zip(items, wanted, strict=True):
+            item[into] = _own(found.get(identity, _NO_MATCH)[0], handed_out)
     _tally(f"{on!r} with {collection.name}.{by}", len(items), matched, list(distinct.values()), on)
     return items
 
@@ -62,14 +64,28 @@ def take_tallies() -> dict[str, tuple[int, int, str]]:
     return tallies
 
 
+def _values(items: list[Item], on: str) -> list[Any]:
+    if all_are(items, dict):
+        with contextlib.suppress(KeyError):
+            return [item[on] for item in items]
+    try:
+        return [field(item, on) for item in items]
+    except TypeError:
+        raise BadRecord("join needs items that are dicts. Return one from preprocess.") from None
+
+
+def _identities(values: list[Any]) -> list[Hashable]:
+    if all_are(values, int, str):
+        return values
+    return [None if value is MISSING else comparable(value) for value in values]
+
+
 def _find(
     collection: "Collection[Any]", values: list[Any], by: str, fields: Iterable[str] | None
 ) -> dict[Hashable, list[Any]]:
-    plain, exact = [], []
-    for value in values:
-        if type(value) is int or type(value) is str:
-            plain.append(value)
-        elif isinstance(value, Mapping) or is_pattern(value):  # In $in, these act as queries.
+    plain, exact = (values, []) if all_are(values, int, str) else ([], [])
+    for value in () if plain else values:
+        if isinstance(value, Mapping) or is_pattern(value):  # In $in, these act as queries.
             exact.append({by: {"$eq": value}})
         else:
             plain.append(bson_scalar(value))
@@ -80,11 +96,12 @@ def _find(
     top = by.partition(".")[0]
     hidden = unasked and top != "_id" and all(name.partition(".")[0] != top for name in names or ())
 
+    documents = collection.find(query, projection, batch_size=2**20).to_list()
+    if by == "_id":
+        identities = _identities([document["_id"] for document in documents])
+        return {each: [document] for each, document in zip(identities, documents, strict=True)}
     found: dict[Hashable, list[Any]] = {}
-    for document in collection.find(query, projection, batch_size=2**20).to_list():
-        if by == "_id":
-            found[comparable(document["_id"])] = [document]
-            continue
+    for document in documents:
         for identity in set(map(comparable, _values_at(document, by.split(".")))):
             found.setdefault(identity, []).append(document)
         if hidden:
@@ -111,6 +128,12 @@ def _own(document: Any, handed_out: set[int]) -> Any:
     if id(document) not in handed_out:
         handed_out.add(id(document))
         return document
+    return _copy(document)
+
+
+def _copy(document: Any) -> Any:
+    if document is None:
+        return None
     if _CONTAINERS.isdisjoint(map(type, document.values())):
         return document.copy()
     return pickle.loads(pickle.dumps(document, protocol=5))

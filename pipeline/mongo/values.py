@@ -2,6 +2,7 @@
 
 import datetime as dt
 import decimal
+import struct
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -16,6 +17,8 @@ from pipeline.core.log import size
 DOCUMENT_BYTES = 16 * 2**20
 VECTOR_SUBTYPE = 9
 _FLOAT32_HEADER = b"\x27\x00"
+_FIRST_MEMBER = 10  # Of the array in {"": [...]}.
+_length_at = struct.Struct("<i").unpack_from
 _PLAIN = {str, int, float, bool, bytes, type(None)}
 
 
@@ -42,6 +45,19 @@ class Encoder:
                 f"document. Its largest field is {largest!r}: shrink it, or split the record."
             )
         return data
+
+    def encode_all(self, documents: list[dict[str, Any]]) -> list[bytes] | None:
+        """One call of the encoder costs as much as a small document. None if any is at fault."""
+        try:
+            data = bson.encode({"": documents}, False, self._options)
+        except Exception:
+            return None
+        encoded, end = [], _FIRST_MEMBER
+        for _ in documents:
+            start = data.index(0, end) + 1  # After the member's type and number.
+            end = start + _length_at(data, start)[0]
+            encoded.append(data[start:end])
+        return encoded if max(map(len, encoded)) <= DOCUMENT_BYTES else None
 
     def storable(self, value: Any) -> Any:
         """The value in types that pymongo accepts, for a custom `write`."""

@@ -1,6 +1,8 @@
 """The default write: bulk, durable, and the same however often it is repeated."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import count
 from typing import Any
 
 from bson.raw_bson import RawBSONDocument
@@ -9,6 +11,7 @@ from pymongo.errors import BulkWriteError, DocumentTooLarge, OperationFailure
 
 from pipeline.core.chunk import Chunk, Parts, Stored
 from pipeline.core.identity import comparable
+from pipeline.core.plain import all_are
 from pipeline.core.spec import JobInfo
 from pipeline.mongo.client import Db, as_fatal, brief, is_outage
 from pipeline.mongo.documents import (
@@ -19,6 +22,7 @@ from pipeline.mongo.documents import (
     VERSION,
     part_id,
 )
+from pipeline.mongo.insert import insert
 from pipeline.mongo.progress import marks_collection
 from pipeline.policy.blame import split
 
@@ -61,6 +65,8 @@ class Writer:
         self._must(operations)
 
     def _replace(self, chunk: Chunk) -> dict[int, str]:
+        if all_are(chunk.values, bytes) and not any(chunk.stored):
+            return self._put(list(zip(count(), chunk.keys, chunk.values)), [])
         new: list[_Write] = []
         known: list[_Write] = []
         several: list[int] = []
@@ -102,8 +108,8 @@ class Writer:
         # Inserting is several times as fast as upserting. An _id that turns out to exist is a
         # replay's or a stranger's, and the guarded upsert tells them apart.
         errors = {}
-        documents = [RawBSONDocument(data) for _, _, data in new]
-        for position, refusal in self._bulk(documents, self._insert).items():
+        documents = [data for _, _, data in new]
+        for position, refusal in self._bulk(documents, partial(insert, self._collection)).items():
             if refusal.get("code") == _DUPLICATE_KEY:
                 known.append(new[position])
             else:
@@ -151,9 +157,6 @@ class Writer:
 
     def _own(self, key: Any) -> dict[str, Any]:
         return {"_id": {"$eq": key}, **self._made_by_job}
-
-    def _insert(self, documents: Sequence[Any]) -> None:
-        self._collection.insert_many(documents, ordered=False)
 
     def _send(self, operations: Sequence[Any]) -> int:
         return self._collection.bulk_write(list(operations), ordered=False).matched_count

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from msgspec import Struct
 
 MOST_RECORDS = 4096
-_CHUNK_BYTES = 12 * 2**20
+_CHUNK_BYTES = 24 * 2**20
 _UNMEASURED_RECORDS = 64
 # Long enough to hide a hand-over, short enough to share work out evenly and to replay cheaply.
-_TARGET_SECONDS = {"preprocess": 0.1, "lookup": 0.5, "infer": 1.0, "write": 0.5}
+_TARGET_SECONDS = {"preprocess": 0.25, "lookup": 2.0, "infer": 1.0, "write": 2.0}
 
 
 class Cost(Struct, frozen=True):

@@ -1,10 +1,11 @@
 """One task inside a worker: its items, their results, and the records that failed."""
 
+import operator
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from itertools import accumulate
+from itertools import accumulate, repeat
 from typing import Any
 
 from msgspec.structs import replace
@@ -25,13 +26,15 @@ _documents = lru_cache(Documents)
 class Assignment:
     """Positions count items; indices count records. They differ only where there are parts."""
 
-    def __init__(self, context: Context, task: Task) -> None:
+    def __init__(self, context: Context, task: Task, opened: arena.Opened | None = None) -> None:
         self._context, self.task = context, task
         self._started = time.monotonic()
         context.board.slot.show([mark(task.id)])
-        self._opened = arena.Opened(context.arena, task.payload)
+        self._opened = opened or arena.Opened(context.arena, task.payload)
         self.chunk: Chunk = self._opened.value.pick(task.pick)
-        self._opened.value = None
+        if not opened:
+            self._opened.value = None
+        self.packer = arena.Packer(context.arena, task.slab, self._opened)
         self._first_mark = mark(task.id, 0)
         self._failures: dict[int, Failure] = {}
         self._spare: tuple[arena.Opened, list[Any]] | None = None
@@ -52,7 +55,6 @@ class Assignment:
             self._starts = [0, *accumulate(widths)]
         self.results: list[Any] = [None] * len(self.items)
         self.left = len(self.items)
-        self.keep = self._keeper()
 
     def positions_of(self, index: int) -> range:
         if self._sizes is None:
@@ -65,26 +67,42 @@ class Assignment:
     def marks_of(self, positions: Sequence[int]) -> Iterable[int]:
         if len(positions) == len(self.items) > 1:
             return [mark(self.task.id)]
+        if not self._sizes and isinstance(self.task.pick, range):
+            return map(operator.add, positions, repeat(self._first_mark + self.task.pick.start))
         return map(self.mark_of, positions)
 
-    def take(self, position: int) -> Any:
-        """The item as it arrived, whatever an earlier attempt did to it."""
-        item = self.items[position]
-        if item is not _TAKEN:
-            self.items[position] = _TAKEN
-            return item
-        with self._sparing:
-            if self._spare is None:
-                opened = arena.Opened(self._context.arena, self.task.payload)
-                self._spare = opened, _flat(opened.value.pick(self.task.pick).values)
-        return unship(dump_items(self._spare[1][position]))
+    def take(self, positions: Sequence[int]) -> list[Any]:
+        """The items as they arrived, whatever an earlier attempt did to them."""
+        items = self.items
+        taken = [items[at] for at in positions]
+        for at in positions:
+            items[at] = _TAKEN
+        if any(map(operator.is_, taken, repeat(_TAKEN))):
+            with self._sparing:
+                if self._spare is None:
+                    opened = arena.Opened(self._context.arena, self.task.payload)
+                    self._spare = opened, _flat(opened.value.pick(self.task.pick).values)
+            taken = [unship(dump_items(self._spare[1][at])) for at in positions]
+        return taken
 
-    def _keep(self, position: int, result: Any) -> None:
-        """Take a hook's result. A final one is encoded at once: the job may reuse its buffers."""
+    def keep(self, positions: Sequence[int], results: list[Any]) -> None:
+        """Take a hook's results. Final ones are encoded at once: the job may reuse its buffers."""
+        context, chunk = self._context, self.chunk
+        kept: list[Any] | None = None if context.is_last_before_write else results
+        if kept is None and context.role.stores and not self._sizes and len(results) > 2:
+            keys, prints = (map(each.__getitem__, positions) for each in (chunk.keys, chunk.prints))
+            kept = _documents(context.info).prepare_all(results, keys, prints)
+        if kept is None:
+            for position, result in zip(positions, results, strict=True):
+                self._keep_final(position, result)
+        elif isinstance(positions, range):
+            self.results[positions.start : positions.stop] = kept
+        else:
+            for position, result in zip(positions, kept, strict=True):
+                self.results[position] = result
+
+    def _keep_final(self, position: int, result: Any) -> None:
         context = self._context
-        if not context.is_last_before_write:
-            self.results[position] = result
-            return
         index, chunk = self.owners[position], self.chunk
         try:
             if (context.info.writes_raw and context.info.custom_write) or not context.role.stores:
@@ -98,24 +116,6 @@ class Assignment:
             )
         except Exception as error:
             self.fail(position, error, "write" if context.role.stores else None)
-
-    def _keeper(self) -> Callable[[int, Any], None]:
-        """`_keep`, with the usual case's look-ups done once."""
-        context, info = self._context, self._context.info
-        if not context.is_last_before_write:
-            return self.results.__setitem__
-        if self._sizes or info.custom_write or not context.role.stores:
-            return self._keep
-        prepare, results = _documents(info).prepare, self.results
-        keys, prints, stored = self.chunk.keys, self.chunk.prints, self.chunk.stored
-
-        def keep(at: int, result: Any) -> None:
-            try:
-                results[at] = prepare(result, keys[at], prints[at], stored[at], None)
-            except Exception as error:
-                self.fail(at, error, "write")
-
-        return keep
 
     def fail(self, position: int, error: BaseException, stage: str | None = None) -> None:
         self.fail_record(self.owners[position], describe(error), user_traceback(error), stage)
@@ -132,8 +132,9 @@ class Assignment:
         """The chunk as it arrived."""
         return self._with_values(self.items)
 
-    def survivors(self) -> list[int]:
-        return [index for index in range(len(self.chunk.rows)) if index not in self._failures]
+    def survivors(self) -> Sequence[int]:
+        everyone = range(len(self.chunk.rows))
+        return [at for at in everyone if at not in self._failures] if self._failures else everyone
 
     def send_on(self) -> Done:
         """Put the results where the next stage finds them."""
@@ -141,7 +142,7 @@ class Assignment:
         context.board.slot.show([mark(self.task.id)])
         output = self._output()
         try:
-            payload = arena.put(context.arena, self.task.slab, output, self._opened)
+            payload = self.packer.put(output)
         except Exception:
             for position, result in enumerate(self.results):
                 try:
@@ -149,7 +150,7 @@ class Assignment:
                 except BadRecord as error:
                     self.fail(position, error)
             output = self._output()
-            payload = arena.put(context.arena, self.task.slab, output, self._opened)
+            payload = self.packer.put(output)
         rows, items = (
             compact(output.rows),
             len(_flat(output.values) if self._sizes else output.rows),
@@ -161,7 +162,6 @@ class Assignment:
         return done
 
     def end_here(self) -> Done:
-        del self.keep  # It refers back to us, which would keep the chunk until a collection.
         self.items.clear()
         self.results.clear()
         if self._spare:

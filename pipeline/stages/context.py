@@ -13,6 +13,7 @@ from pipeline.core.job import Job
 from pipeline.core.messages import Done, Fatal, Notice, Role, Task
 from pipeline.host.board import Board
 from pipeline.host.channel import WorkerEnd
+from pipeline.host.processes import seconds_kept_waiting
 from pipeline.mongo.client import as_fatal
 from pipeline.policy.sizing import MOST_THREADS
 
@@ -85,6 +86,8 @@ class Stage:
 
     def _answer(self, task: Task) -> None:
         with self.context.fatal_errors():
+            waited = seconds_kept_waiting()
             done = self.handle(task)
+            done.seconds_without_core = min(done.seconds, seconds_kept_waiting() - waited)
             self.context.board.slot.clear()
             self.context.channel.send(done)

@@ -6,9 +6,11 @@ import queue
 import sys
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Sequence
 from functools import partial
+from itertools import chain, groupby, islice, repeat
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from pipeline.core.errors import describe, user_traceback
@@ -24,6 +26,7 @@ from pipeline.stages.model import Model
 from pipeline.stages.pace import Pace
 
 _REPORT_SECONDS = 0.25
+_assignment_of, _position_of = itemgetter(2), itemgetter(3)
 
 
 class Turn(NamedTuple):
@@ -90,7 +93,7 @@ class Infer(Stage):
             lengths = (self._length(assignment, position) for position in range(count))
             entries = [(length, now, assignment, at) for at, length in enumerate(lengths) if length]
         else:
-            entries = [(1, now, assignment, position) for position in range(count)]
+            entries = list(zip(repeat(1), repeat(now), repeat(assignment), range(count)))
         assignment.left = len(entries)
         if not entries:
             self.context.channel.send(assignment.send_on())
@@ -202,8 +205,8 @@ class Infer(Stage):
         """Returns the assignments that are complete."""
         complete = []
         with self._changed:
-            for _, _, assignment, _ in ended:
-                assignment.left -= 1
+            for assignment, count in Counter(map(_assignment_of, ended)).items():
+                assignment.left -= count
                 if not assignment.left:
                     complete.append(assignment)
             self._finished += len(ended)
@@ -224,11 +227,14 @@ class Infer(Stage):
     def _call(self, entries: Sequence[Entry]) -> tuple[Fault | None, float]:
         runtime, slot = self._model.runtime, self.context.board.slot
         in_turn = not self.info.thread_safe
+        runs = [
+            (owner, list(map(_position_of, run))) for owner, run in groupby(entries, _assignment_of)
+        ]
         try:
             with self._one_call:
                 started = time.monotonic()
-                slot.show([assignment.mark_of(at) for _, _, assignment, at in entries])
-                items = [assignment.take(at) for _, _, assignment, at in entries]
+                slot.show(chain.from_iterable(owner.marks_of(run) for owner, run in runs))
+                items = list(chain.from_iterable(owner.take(run) for owner, run in runs))
                 runtime.before_infer(in_turn)
                 try:
                     results = one_each("infer", self.job.infer(items), len(entries))
@@ -236,8 +242,9 @@ class Infer(Stage):
                 except BaseException:
                     runtime.settle()
                     raise
-            for (_, _, assignment, at), result in zip(entries, fetch(), strict=True):
-                assignment.keep(at, result)
+            fetched = iter(fetch())
+            for owner, run in runs:
+                owner.keep(run, list(islice(fetched, len(run))))
         except BaseException as error:
             self._exit_if_poisoned(error)
             if fatal := as_fatal(error):

@@ -2,22 +2,20 @@
 
 import contextlib
 import time
-from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
 from pipeline.core.chunk import Chunk, compact
-from pipeline.core.codec import canonical, canonical_json
-from pipeline.core.errors import BadRecord, CannotFinish, InputError, describe, user_traceback
-from pipeline.core.identity import DIGEST_BYTES, fingerprint, key_digest, key_maker
+from pipeline.core.errors import CannotFinish, InputError, describe, user_traceback
+from pipeline.core.identity import fingerprint, stand_ins
 from pipeline.core.messages import Done, Failure, Task
-from pipeline.core.orders import Block, Check, Deduplicate, Extent, Identify, Prepare, Read, Survey
+from pipeline.core.orders import Block, Check, Deduplicate, Identify, Prepare, Read, Survey
 from pipeline.host import arena
 from pipeline.host.board import mark
 from pipeline.inputs import staging
 from pipeline.inputs.duplicates import Duplicates, Marks
 from pipeline.inputs.files import read_records
-from pipeline.inputs.records import checked, too_large
+from pipeline.inputs.identify import ascending_span, index_of
 from pipeline.mongo import progress
 from pipeline.mongo.client import as_fatal
 from pipeline.stages.context import Context, Stage
@@ -67,7 +65,9 @@ class Input(Stage):
         return database.patiently(lambda: progress.survey(database.own, self.info))
 
     def _read(self, order: Read, task: Task) -> list[Block] | InputError:
-        stager = staging.Stager(Path(order.scratch, f"records-{task.id}"))
+        stager = staging.Stager(
+            Path(order.scratch, f"records-{task.id}"), self.context.channel.send
+        )
         limit = self.context.settings.limits.record_bytes
         try:
             for source in order.sources:
@@ -77,27 +77,11 @@ class Input(Stage):
             return error  # It ends this input, not the workers.
         return stager.finish()
 
-    def _identify(self, block: Block) -> Extent:
-        make_key, salt = key_maker(self.info.key), self.info.salt
+    def _identify(self, block: Block) -> Block:
         limit = self.context.settings.limits.record_bytes
-        keys, prints, digests, errors = index = staging.Index([], [], [], {})
-        for number, packed in enumerate(staging.load_records(block).records):
-            try:
-                record, is_json = checked(
-                    packed if type(packed) is str else staging.unpacked(packed)
-                )
-                encoded = canonical_json(record) if is_json else canonical(record)
-                if len(encoded) > limit and type(packed) is not str:
-                    raise BadRecord(too_large(limit))
-                key = make_key(record, encoded)
-                digests.append(key_digest(key))
-                prints.append(fingerprint(salt, encoded))
-            except Exception as error:
-                key, errors[number] = None, describe(error)
-                digests.append(sha256(ascii(packed).encode()).digest()[:DIGEST_BYTES])
-                prints.append(b"")
-            keys.append(key)
-        return staging.save_index(block, index)
+        index = index_of(staging.load_records(block).records, self.info, limit)
+        block.index, block.span = staging.save_index(block, index), ascending_span(index.keys)
+        return block
 
     def _deduplicate(self, order: Deduplicate) -> dict[int, bytes]:
         staged_file = order.blocks[0].records.file
@@ -107,14 +91,14 @@ class Input(Stage):
             for block in order.blocks:
                 index = staging.load_index(block)
                 rows: Any = range(block.first_row, block.first_row + block.count)
-                digests = index.digests
+                keys = index.keys
                 if order.watched:
-                    pairs = zip(rows, digests, strict=True)
+                    pairs = zip(rows, map(index.digest, range(block.count)), strict=True)
                     watched |= {row: digest for row, digest in pairs if digest in order.watched}
                 if index.errors:
                     keyed = [at for at in range(block.count) if at not in index.errors]
-                    rows, digests = [rows[at] for at in keyed], [digests[at] for at in keyed]
-                for row in duplicates.add(digests, rows):
+                    rows, keys = [rows[at] for at in keyed], [keys[at] for at in keyed]
+                for row in duplicates.add(stand_ins(keys), rows):
                     marks.set(row)
             for row in duplicates.finish():
                 marks.set(row)
@@ -125,7 +109,7 @@ class Input(Stage):
         index = staging.load_index(block)
         prints = index.prints
         if order.survey.generation:
-            prints = [fingerprint(order.survey.generation, each) for each in prints]
+            prints = [fingerprint(order.survey.generation + each) for each in prints]
         rows = list(range(block.first_row, block.first_row + block.count))
         chunk = Chunk(rows, index.keys, prints, [None] * block.count, list(range(block.count)))
         done = Done(task.id)

@@ -19,15 +19,14 @@ class Lookup(Stage):
 
     def handle(self, task: Task) -> Done:
         assignment = Assignment(self.context, task)
-        keep, slot = assignment.keep, self.context.board.slot
+        slot = self.context.board.slot
 
         def attempt(group: Sequence[int]) -> None:
             # from_functions brings its own client, so `pipeline.map` may have no server for it.
             db: Any = None if self.info.writes_raw else self._database.for_hooks
             slot.show(assignment.marks_of(group))
-            returned = self.job.lookup(db, list(map(assignment.take, group)))
-            for position, item in zip(group, one_each("lookup", returned, len(group)), strict=True):
-                keep(position, item)
+            returned = self.job.lookup(db, assignment.take(group))
+            assignment.keep(group, one_each("lookup", returned, len(group)))
 
         self._attempts.run(
             range(len(assignment.items)),

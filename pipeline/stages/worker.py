@@ -66,9 +66,7 @@ def serve(descriptors: Descriptors, loaded: LoadedJob | None) -> NoReturn:
         if role.spec is not None:
             context.job = (loaded or LoadedJob(role.spec)).instance()
         stage = _STAGES[role.stage](context)
-        # Chunks are thousands of young containers, which the collector would scan for nothing.
         gc.freeze()
-        gc.set_threshold(50_000)
         channel.send(Ready())
         while (message := channel.receive()) is not None:
             stage.accept(message)

@@ -57,7 +57,7 @@ class Write(Stage):
         )
 
 
-def _count_dropped(chunk: Chunk, indices: list[int]) -> int:
+def _count_dropped(chunk: Chunk, indices: Sequence[int]) -> int:
     if Parts not in map(type, chunk.values):
         return 0
     return sum(not chunk.values[index] for index in indices)

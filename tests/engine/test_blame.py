@@ -1,7 +1,6 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline.core.identity import key_digest
 from pipeline.inputs.duplicates import Duplicates
 from pipeline.policy.blame import Replay, after_death, split
 
@@ -44,6 +43,6 @@ def test_all_but_the_last_record_of_a_key_are_duplicates(tmp_path_factory, keys,
     duplicates, replaced = Duplicates(str(tmp_path_factory.getbasetemp()), in_memory), []
     for start in range(0, len(keys), 7):
         block = keys[start : start + 7]
-        replaced += duplicates.add(list(map(key_digest, block)), range(start, start + len(block)))
+        replaced += duplicates.add(block, range(start, start + len(block)))
     replaced += duplicates.finish()
     assert sorted(replaced) == [row for row, key in enumerate(keys) if key in keys[row + 1 :]]

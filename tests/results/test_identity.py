@@ -1,7 +1,9 @@
 import datetime as dt
 import decimal
 import json
+import pickle
 import uuid
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,22 +11,32 @@ from bson import Decimal128, Int64, ObjectId
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pipeline.core.chunk import Chunk
 from pipeline.core.codec import canonical, canonical_json, decode_record, encode_record
 from pipeline.core.errors import BadRecord
-from pipeline.core.identity import content_hash, fingerprint, job_salt, key_digest, key_maker
+from pipeline.core.identity import (
+    content_hash,
+    fingerprint,
+    job_salt,
+    key_digest,
+    key_maker,
+    stand_ins,
+)
+from pipeline.inputs.identify import _one_by_one, index_of
+from pipeline.inputs.staging import pack
 
 # Stored results depend on these. A change to any of them is a new format, and needs a migration.
 FROZEN = [
-    ({}, "76be8b528d0075f7aae98d6fa57a6d3c", "7e4c87f04e43398cba4b00435599cff6"),
+    ({}, "76be8b528d0075f7aae98d6fa57a6d3c", "0c8147c8a7cb17a471154efd719f19d6"),
     (
         {"b": [1, 2.5, None, True], "a": {"é": "ü\n"}},
         "edaf57dff128d907beee1d28d319d2ec",
-        "c3df60cee3bf5077974b08fe59070fbb",
+        "08f74d5a2afcb514e9d44ffee5eb3934",
     ),
     (
         {"n": 2**70, "m": -(2**63), "half": "\ud800"},
         "903dacd2f7b2b078719a582c182be6f7",
-        "c6fb3f53485b853dc647e0eaeb6d9527",
+        "759454bb482906dc5628b41a5b4aadfd",
     ),
     (
         {
@@ -37,7 +49,7 @@ FROZEN = [
             "pixels": np.arange(3, dtype="<f4"),
         },
         "214a6241d2e8ba11b614798707c5ee73",
-        "b0cfbbbcafd3a677a4738f197e2300c8",
+        "b4271244fc1c8fef3062d1a718f66d0a",
     ),
 ]
 scalars = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text()
@@ -52,7 +64,7 @@ records = st.dictionaries(names, values, max_size=3)
 def test_hashes_and_fingerprints_are_frozen(record, expected_hash, expected_print):
     salt = job_salt(1, False, "binary", {"threshold": 0.5, "model": "m"})
     assert content_hash(canonical(record)) == expected_hash
-    assert fingerprint(salt, canonical(record)).hex() == expected_print
+    assert fingerprint(salt + canonical(record)).hex() == expected_print
 
 
 def test_the_ledgers_key_digests_are_frozen():
@@ -97,6 +109,7 @@ def test_keys_are_equal_exactly_when_mongodb_says_so(mongod):
     collection.insert_many({"_id": number, "key": key} for number, key in enumerate(keys))
     for key in keys:
         ours = [n for n, other in enumerate(keys) if key_digest(other) == key_digest(key)]
+        assert ours == [n for n, each in enumerate(stand_ins(keys)) if [each] == stand_ins([key])]
         assert ours == collection.distinct("_id", {"key": {"$eq": key}}), key
 
 
@@ -124,3 +137,24 @@ def test_a_key_is_a_field_a_path_a_tuple_the_id_or_the_content():
 def test_an_impossible_key_fails_with_its_cause(record, cause):
     with pytest.raises(BadRecord, match=cause):
         key_maker("id")(record, b"")
+
+
+keys = (
+    st.integers(-3, 3) | st.integers() | st.text("a$é") | st.none() | st.just({"$oid": "5f" * 12})
+)
+
+
+@given(st.lists(st.tuples(records, keys), min_size=1), st.sampled_from([None, "id"]), st.booleans())
+def test_a_block_is_identified_alike_at_once_and_one_by_one(pairs, key, as_text):
+    block = [{**record, key or "_id": value} for record, value in pairs]
+    packed = list(map(json.dumps if as_text else pack, block))
+    job = SimpleNamespace(key=key, salt=b"salt")
+    assert index_of(packed, job, 2**20) == _one_by_one(packed, job, 2**20)
+
+
+@given(st.lists(records | st.tuples(scalars, st.builds(np.float32)), min_size=1))
+def test_items_keep_their_types_and_what_they_share_between_stages(items):
+    pairs = [{"one": item, "same": item} for item in items]
+    arrived = pickle.loads(pickle.dumps(Chunk([], [], [], [], pairs))).values
+    assert repr(arrived) == repr(pairs)
+    assert all(pair["one"] is pair["same"] for pair in arrived)

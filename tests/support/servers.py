@@ -17,7 +17,7 @@ from tests.support.waiting import wait_for
 
 
 class Mongod:
-    """Listens on a Unix socket, which reaches into network namespaces, or with `tcp` on loopback."""
+    """Listens on a Unix socket, which reaches into namespaces, or with `tcp` on loopback."""
 
     def __init__(self, *arguments, tcp=False):
         self.folder = Path(tempfile.mkdtemp(prefix="mongod-"))

@@ -1,0 +1,59 @@
+"""Works out the keys and fingerprints of a block's records."""
+
+import contextlib
+import operator
+from hashlib import sha256
+from typing import Any
+
+from pipeline.core.codec import canonical, canonical_json, canonical_plain
+from pipeline.core.errors import BadRecord, describe
+from pipeline.core.identity import DIGEST_BYTES, fingerprint, key_maker, keys_of
+from pipeline.core.plain import all_are, is_plain
+from pipeline.core.spec import JobInfo
+from pipeline.inputs.records import DEEPEST, checked, parse_all, too_large
+from pipeline.inputs.staging import Index, unpacked
+
+
+def index_of(packed: list[Any], info: JobInfo, limit: int) -> Index:
+    with contextlib.suppress(Exception):  # One by one, each record's fault is found and named.
+        if index := _all_at_once(packed, info, limit):
+            return index
+    return _one_by_one(packed, info, limit)
+
+
+def ascending_span(keys: list[Any]) -> tuple[Any, Any] | None:
+    """The first and the last key, if each is greater than the one before, and so unlike all."""
+    ordered = (all_are(keys, int) or all_are(keys, str)) and all(map(operator.lt, keys, keys[1:]))
+    return (keys[0], keys[-1]) if ordered else None
+
+
+def _all_at_once(packed: list[Any], info: JobInfo, limit: int) -> Index | None:
+    texts = all_are(packed, str)
+    records: list[Any] = parse_all(packed) if texts else list(map(unpacked, packed))
+    # A Python caller's record may hold itself, many times over.
+    if not (all_are(records, dict) and is_plain(records, DEEPEST, most_per_level=2**21)):
+        return None
+    encoded = list(map(canonical_plain, records))
+    if not texts and max(map(len, encoded)) > limit:
+        return None
+    salt = info.salt
+    prints = [fingerprint(salt + each) for each in encoded]
+    return Index(keys_of(records, encoded, info.key), prints, {})
+
+
+def _one_by_one(packed: list[Any], info: JobInfo, limit: int) -> Index:
+    make_key = key_maker(info.key)
+    keys, prints, errors = index = Index([], [], {})
+    for number, raw in enumerate(packed):
+        try:
+            record, is_json = checked(unpacked(raw))
+            encoded = canonical_json(record) if is_json else canonical(record)
+            if len(encoded) > limit and type(raw) is not str:
+                raise BadRecord(too_large(limit))
+            keys.append(make_key(record, encoded))
+            prints.append(fingerprint(info.salt + encoded))
+        except Exception as error:
+            errors[number] = describe(error)
+            keys.append(None)
+            prints.append(sha256(ascii(raw).encode()).digest()[:DIGEST_BYTES])
+    return index
