@@ -20,6 +20,8 @@ class _ItemPickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Sends tensors as NumPy arrays, which is far cheaper than torch's own pickling."""
 
     def reducer_override(self, value: Any) -> Any:
+        if is_simple_array(value):  # NumPy's own way goes through Python in both directions.
+            return type(value), (value.shape, value.dtype, pickle.PickleBuffer(value))
         torch = sys.modules.get("torch")
         if torch is not None and type(value) is torch.Tensor and value.layout is torch.strided:
             tensor = value.detach().cpu().resolve_conj().resolve_neg().contiguous()
@@ -48,6 +50,16 @@ class _JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
             if kind is pymongo.collection.Collection:
                 return kind, (value.database, value.name, False, *_options(value))
         return super().reducer_override(value)
+
+
+def is_simple_array(value: Any) -> bool:
+    """Whether it is NumPy's own array of numbers, in one piece."""
+    return (
+        type(value) is getattr(sys.modules.get("numpy"), "ndarray", None)
+        and value.dtype.kind in "biufc"
+        and value.flags.c_contiguous
+        and value.size > 0
+    )
 
 
 def dump_items(value: Any, in_band: Callable[[pickle.PickleBuffer], bool] | None = None) -> bytes:

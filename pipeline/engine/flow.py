@@ -127,9 +127,10 @@ class Flow:
         return bool(stage.queue) and (len(stage.queue) >= count or stage.queued_bytes >= nbytes)
 
     def _pop(self, stage: Stage) -> Work:
+        fresh = stage.name == "preprocess" and not stage.queue[0].careful
+        size = self.chunk_records() if fresh else 0
         work = stage.queue.popleft()
-        fresh = stage.name == "preprocess" and not work.careful
-        if fresh and (size := self.chunk_records()) < len(work.pick):
+        if 0 < size < len(work.pick):
             size = -(-len(work.pick) // -(-len(work.pick) // size))  # Even slices leave no crumb.
             stage.queue.appendleft(work.part(work.pick[size:], strikes=work.strikes))
             return work.part(work.pick[:size], strikes=work.strikes)

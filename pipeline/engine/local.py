@@ -67,9 +67,7 @@ class LocalPool:
         self._memory_limit = plan.memory_limit(settings).value
         early = launch.take_early_template()
         descriptor = early.arena if early else launch.create_arena()
-        self._slabs = slabs.Slabs(
-            descriptor, spare_limit=min(256 * 2**20, self._memory_limit // 16)
-        )
+        self._slabs = slabs.Slabs(descriptor, spare_limit=self._memory_limit // 16)
         self._poller = select.epoll()
         self._watched: dict[int, Child] = {}
         self._children: list[Child] = []
@@ -105,7 +103,7 @@ class LocalPool:
 
     def send(self, worker: Child, message: Any) -> None:
         if isinstance(message, Task):
-            lease = self._slabs.lease(worker.stage)
+            lease = self._slabs.lease(worker.stage, worker.pid)
             worker.leases[message.id] = lease, message.payload
             payload = (
                 message.payload.payload if isinstance(message.payload, Held) else message.payload

@@ -11,13 +11,17 @@ import mmap
 import os
 import pickle
 import sys
+from functools import lru_cache
 from typing import Any
 
 from pipeline.core.messages import Payload
+from pipeline.core.shipping import dump_items, is_simple_array
 
 SLAB_BYTES = 2**36  # Address space only: a slab takes the memory that was written to it.
 _SMALLEST_MAPPED = 2**15
 _MOST_IDLE_MAPPINGS = 64
+_MAPPED_FOR_WRITING = 2**27
+_HELD_ONCE = 3  # By the item, by our own dict, and as the argument that counts them.
 # In the top byte of a pagemap entry: 0x80 present, 0x40 swapped, 0x20 still the file's page.
 _IS_TOUCHED = bytes(bool(flags & 0xC0 and not flags & 0x20) for flags in range(256))
 
@@ -89,18 +93,16 @@ class Packer:
         self._placeholders: dict[pickle.PickleBuffer, tuple[int, int]] = {}
 
     def early(self, item: Any) -> Any:
-        """Copy an item's arrays now, while the cache holds them. Returns what stands for it."""
-        from pipeline.core.shipping import dump_items
-
-        self._extents = []
-        data = dump_items(item, self._place)
-        placeholders = [pickle.PickleBuffer(bytearray(1)) for _ in self._extents]
-        self._placeholders.update(zip(placeholders, self._extents, strict=True))
-        return _Early(data, placeholders)
+        """Copy an item's large arrays now, while the cache holds them. Returns its stand-in."""
+        if type(item) is not dict:
+            return self._placed(item) if _is_large_array(item) else item
+        large = {name: value for name, value in item.items() if _is_large_array(value)}
+        # An array that the item holds twice must come out as one.
+        if not large or any(sys.getrefcount(large[name]) > _HELD_ONCE for name in large):
+            return item
+        return item | {name: self._placed(array) for name, array in large.items()}
 
     def put(self, value: Any) -> Payload:
-        from pipeline.core.shipping import dump_items
-
         self._extents = []
         self._passed_on.clear()
         data = dump_items(value, self._place)
@@ -118,12 +120,27 @@ class Packer:
             offset = self._unchanged_at(view)
             # Only whole buffers, once each: views of one array must not come out overlapping.
             if offset is None or offset % mmap.PAGESIZE or offset in self._passed_on:
-                offset = self._end
-                write(self._descriptor, view, offset)
-                self._end += _whole_pages(view.nbytes)
+                offset = self._append(view)
             self._passed_on.add(offset)
             self._extents.append((offset, view.nbytes))
         return False
+
+    def _placed(self, array: Any) -> "_Placed":
+        placeholder = pickle.PickleBuffer(bytearray(1))
+        self._placeholders[placeholder] = (
+            self._append(pickle.PickleBuffer(array).raw()),
+            array.nbytes,
+        )
+        return _Placed(array, placeholder)
+
+    def _append(self, view: memoryview) -> int:
+        offset, self._end = self._end, self._end + _whole_pages(view.nbytes)
+        slab, start = divmod(offset, SLAB_BYTES)
+        if start + view.nbytes <= _MAPPED_FOR_WRITING:  # Unlike writes, these need no turns.
+            _for_writing(self._descriptor, slab)[start : start + view.nbytes] = view
+        else:
+            write(self._descriptor, view, offset)
+        return offset
 
     def _unchanged_at(self, buffer: memoryview) -> int | None:
         for slab, mapping in () if buffer.readonly else self._sources.items():
@@ -136,16 +153,21 @@ class Packer:
         return None
 
 
-class _Early:
-    def __init__(self, data: bytes, placeholders: list[pickle.PickleBuffer]) -> None:
-        self._arguments = data, placeholders
+class _Placed:
+    def __init__(self, array: Any, placeholder: pickle.PickleBuffer) -> None:
+        self._reduced = type(array), (array.shape, array.dtype, placeholder)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _load_early, self._arguments
+        return self._reduced
 
 
-def _load_early(data: bytes, buffers: list[memoryview]) -> Any:
-    return pickle.loads(data, buffers=buffers)
+def _is_large_array(value: Any) -> bool:
+    return is_simple_array(value) and value.nbytes >= _SMALLEST_MAPPED
+
+
+@lru_cache(_MOST_IDLE_MAPPINGS)
+def _for_writing(descriptor: int, slab: int) -> mmap.mmap:
+    return mmap.mmap(descriptor, _MAPPED_FOR_WRITING, offset=slab * SLAB_BYTES)
 
 
 def put(descriptor: int, slab: int, value: Any) -> Payload:

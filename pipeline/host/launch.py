@@ -35,7 +35,9 @@ _early: list[Template] = []
 
 
 def create_arena() -> int:
-    return os.memfd_create("pipeline-chunks")
+    descriptor = os.memfd_create("pipeline-chunks")
+    os.ftruncate(descriptor, 2**56)  # It takes no memory, and lets any slab be mapped.
+    return descriptor
 
 
 def start_template_early() -> None:

@@ -17,14 +17,18 @@ class Slabs:
         self._spare: dict[str, list[int]] = defaultdict(list)  # By stage, so that sizes are alike.
         self._spare_bytes = 0
         self._extents: list[int] = []
+        self._writers: dict[int, int] = {}
 
-    def lease(self, stage: str) -> "Lease":
-        if self._spare[stage]:
-            number = self._spare[stage].pop()
+    def lease(self, stage: str, writer: int = 0) -> "Lease":
+        """A slab that the same process wrote last is still mapped there."""
+        if spare := self._spare[stage]:
+            number = next((n for n in reversed(spare) if self._writers[n] == writer), spare[-1])
+            spare.remove(number)
             self._spare_bytes -= self._extents[number]
         else:
             number = len(self._extents)
             self._extents.append(0)
+        self._writers[number] = writer
         return Lease(self, stage, number)
 
     def filled(self, payload: Payload) -> None:

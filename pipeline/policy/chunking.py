@@ -7,6 +7,7 @@ from msgspec import Struct
 MOST_RECORDS = 4096
 _CHUNK_BYTES = 24 * 2**20
 _UNMEASURED_RECORDS = 64
+_SHORTEST_SECONDS = 0.03
 # Long enough to hide a hand-over, short enough to share work out evenly and to replay cheaply.
 _TARGET_SECONDS = {"preprocess": 0.25, "lookup": 2.0, "infer": 1.0, "write": 2.0}
 
@@ -37,7 +38,12 @@ class Cost(Struct, frozen=True):
 
 def chunk_records(costs: Mapping[str, Cost], left: int, workers: int, call_seconds: float) -> int:
     """The size of the next chunk, given that `left` records have yet to be preprocessed."""
-    size = min(MOST_RECORDS, 8 * costs["preprocess"].largest, max(8, left / (2 * workers)))
+    first = costs["preprocess"]
+    # Chunks shrink toward the end, so that the workers finish together.
+    share = max(
+        8, left / (2 * workers), _SHORTEST_SECONDS * first.records / max(first.seconds, 1e-9)
+    )
+    size = min(MOST_RECORDS, 8 * first.largest, share)
     for stage, cost in costs.items():
         if not cost.records:
             # A model may take long to load, and it re-batches anyway.

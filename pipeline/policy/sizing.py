@@ -126,6 +126,11 @@ def _pressed(size: Size, rate: float, bounds: Bounds) -> Size:
     return replace(size, slots=slots, before=size.slots, patience=patience, shrunk=False)
 
 
+def is_short_of_cores(cores: int, used_cores: float, idle_cores: float) -> bool:
+    """Whether none is idle, and that is largely our own doing."""
+    return idle_cores < min(0.5, 0.1 * cores) and used_cores > 0.3 * cores
+
+
 def stride(used_cores: float, idle_cores: float) -> int:
     """A stage that mostly waits can take larger steps, as its slots cost next to nothing."""
     return 4 if 4 * used_cores < idle_cores else 2

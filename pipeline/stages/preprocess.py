@@ -1,6 +1,5 @@
 """The preprocess stage: one single-threaded process of the pool."""
 
-import contextlib
 import os
 from collections.abc import Sequence
 from functools import lru_cache, partial
@@ -63,7 +62,7 @@ class Preprocess(Stage):
             try:
                 value = preprocess(record)
                 value = value if type(value) is dict else as_value(value)
-                values.append(_packed(value, assignment) if self._makes_arrays else value)
+                values.append(assignment.packer.early(value) if self._makes_arrays else value)
             except BaseException as error:
                 if fatal := as_fatal(error):
                     raise fatal from None
@@ -85,13 +84,6 @@ class Preprocess(Stage):
 
         self._attempts.run(range(len(values)), call, assignment.fail, assignment.task.careful)
         return values
-
-
-def _packed(value: Any, assignment: Assignment) -> Any:
-    if type(value) is not Parts:
-        with contextlib.suppress(Exception):  # `send_on` says why it cannot be pickled.
-            return assignment.packer.early(value)
-    return value
 
 
 def _records(packed: list[Any]) -> list[Any]:
