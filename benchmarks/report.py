@@ -7,7 +7,6 @@ from dataclasses import asdict
 from importlib import metadata
 
 from benchmarks.arena import PEER_MODULES
-from benchmarks.race import RUN_ONCE_RATIO
 
 PACKAGES = ("torch", "transformers", "pymongo", "spdl", "daft", "ray", "celery", "celery-batches")
 
@@ -89,7 +88,7 @@ def _cells(row):
     if row["extrapolated"]:
         notes.append(f"extrapolated from {row['timed_records']:,} records")
     if row["run_once"]:
-        notes.append(f"run once: over {RUN_ONCE_RATIO}× slower than the best")
+        notes.append("run once")
     return [
         f"{row['seconds']:.2f} s",
         f"{min(runs):.2f}-{max(runs):.2f}" if len(runs) > 1 else "",

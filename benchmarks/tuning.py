@@ -31,7 +31,7 @@ def search_space(peer, workload):
         "embed": [CORES, 1],
     }[workload]
     if workload == "embed":
-        space["model_batch"] = [16, 8, 32] if peer in ("batched", "spdl") else [16]
+        space["model_batch"] = [16, 8] if peer in ("batched", "spdl") else [16]
         if peer in ("batched", "dataloader"):
             space["batch"] = [3000]  # sorts the whole input by length
         elif peer == "spdl":
@@ -42,7 +42,8 @@ def search_space(peer, workload):
         space["processes"] = {"light": [0, CORES], "balanced": [CORES, CORES + 1]}.get(
             workload, [0]
         )
-        space["lanes"] = [CORES, 1] if workload in ("arrays", "embed") else [1]
+        lanes = {"arrays": [CORES, 1, CORES + 1], "embed": [CORES], "balanced": [1, 2]}
+        space["lanes"] = lanes.get(workload, [1])
         space["writers"] = [2, 4] if workload == "light" else [2]
     elif peer in ("daft", "ray", "celery"):
         space["workers"] = workers
@@ -57,7 +58,7 @@ def settings_for(peer, workload):
 
 
 def tune(arena, peer, workload, count):
-    """Tries each setting's other values in turn, keeps what is faster, and saves the best."""
+    """From the saved settings, tries each one's other values in turn and keeps what is faster."""
     space = search_space(peer, workload)
     if not space:
         return
@@ -73,11 +74,11 @@ def tune(arena, peer, workload, count):
         trials.append(settings)
         return seconds
 
-    best = {name: values[0] for name, values in space.items()}
+    best = settings_for(peer, workload)
     arena.run(peer, workload, WARM_UP_RECORDS, best)  # cold caches would count against the first
     best_seconds = seconds_with(best)
     for name, values in space.items():
-        for value in values[1:]:
+        for value in [value for value in values if value != best[name]]:
             candidate = best | {name: value}
             if (seconds := seconds_with(candidate)) < best_seconds * REAL_GAIN:
                 best, best_seconds = candidate, seconds

@@ -56,7 +56,11 @@ def test_a_worker_is_replaced_alone_and_no_record_is_blamed(project, engine, num
     assert len(project.notes("loads")) == 2, "only the consumer's own death may reload the model"
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT], ids=["killed", "interrupted"])
+@pytest.mark.parametrize(
+    ("engine", "number"),
+    [("local", signal.SIGKILL), ("local", signal.SIGINT), ("ray", signal.SIGKILL)],
+    indirect=["engine"],
+)
 def test_the_supervisors_end_leaves_no_orphan_and_the_next_run_does_the_rest(
     project, engine, number
 ):

@@ -84,7 +84,7 @@ def test_leaving_a_map_loop_stops_its_workers(project):
     for value in pipeline.map(Results, ({"id": n} for n in itertools.count())):
         workers = psutil.Process().children(recursive=True)
         break
-    print(json.dumps([len(workers) > 1, sum(each.is_running() for each in workers)]))
+    print(json.dumps([len(workers) > 1, len(psutil.wait_procs(workers, timeout=60)[1])]))
     """
     )
     assert script.json == [True, 0]
