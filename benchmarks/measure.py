@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import subprocess
 import tempfile
 import threading
@@ -53,16 +54,31 @@ class TreeWatcher:
 
 
 class PeakMemory(TreeWatcher):
-    """Sums PSS, which counts a shared page once however many processes map it."""
+    """Sums PSS, which counts a shared page once however many processes map it.
+
+    The product's arena is counted whole, as no process need have its pages mapped.
+    """
 
     peak_bytes = 0
 
     def sample(self, processes):
-        total = 0
+        total = mapped_shared = 0
         for process in processes:
-            with contextlib.suppress(psutil.Error):
-                total += process.memory_full_info().pss
-        self.peak_bytes = max(self.peak_bytes, total)
+            with contextlib.suppress(OSError):
+                rollup = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
+                kibibytes = dict(re.findall(r"^(\w+): +(\d+) kB", rollup, re.M))
+                total += 1024 * int(kibibytes.get("Pss", 0))
+                mapped_shared += 1024 * int(kibibytes.get("Pss_Shmem", 0))
+        unmapped = max(0, _arena_bytes(processes[0]) - mapped_shared)
+        self.peak_bytes = max(self.peak_bytes, total + unmapped)
+
+
+def _arena_bytes(supervisor):
+    with contextlib.suppress(OSError):
+        for link in Path(f"/proc/{supervisor.pid}/fd").iterdir():
+            if "pipeline-chunks" in os.readlink(link):
+                return 512 * link.stat().st_blocks
+    return 0
 
 
 class CpuTimes(TreeWatcher):
