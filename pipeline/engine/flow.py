@@ -9,7 +9,7 @@ from pipeline.core.orders import Check, Prepare
 from pipeline.engine.pool import Pool
 from pipeline.engine.stage import Stage, Work, Worker
 from pipeline.policy import blame
-from pipeline.policy.chunking import chunk_records, queue_limits
+from pipeline.policy.chunking import chunk_records, queue_fill
 from pipeline.policy.sizing import MOST_THREADS
 
 _PREFETCH = 2  # Tasks at a single-threaded worker, so that it never waits for the next.
@@ -47,8 +47,12 @@ class Flow:
         left = self.records_to_come + sum(len(work.pick) for work in preprocess.queue)
         return chunk_records(costs, left, preprocess.slots, self._call_seconds)
 
-    def queue_limits(self, stage: Stage) -> tuple[int, int]:
-        return queue_limits(0 if stage.name == "preprocess" else stage.slots, self._memory_bytes)
+    def queue_fill(self, stage: Stage) -> float:
+        if not stage.queue:
+            return 0.0
+        items, nbytes = sum(work.items for work in stage.queue), stage.queued_bytes
+        takers = 0 if stage.name == "preprocess" else stage.slots
+        return queue_fill(len(stage.queue), items, nbytes, takers, self._memory_bytes)
 
     def dispatch(self) -> None:
         for stage in reversed(self.stages.values()):  # Later stages first, as that makes room.
@@ -123,8 +127,7 @@ class Flow:
         if before.name == "input":  # Blocks are large, so those on their way count too.
             checking = before.queue and isinstance(before.queue[0].payload, Check)
             return bool(checking) and len(stage.queue) + before.under_way >= 2 + before.slots
-        count, nbytes = self.queue_limits(stage)
-        return bool(stage.queue) and (len(stage.queue) >= count or stage.queued_bytes >= nbytes)
+        return self.queue_fill(stage) >= 1
 
     def _pop(self, stage: Stage) -> Work:
         fresh = stage.name == "preprocess" and not stage.queue[0].careful

@@ -85,8 +85,7 @@ def figures(supervisor: Supervisor, shares: list[Shares] | None = None) -> dict[
     stages = []
     for number, stage in enumerate(supervisor.stages.values()):
         own = shares[number] if shares else Shares(stage.name, stage.slots, 0.0, 1.0, 0.0)
-        count, nbytes = supervisor.flow.queue_limits(stage)
-        fill = min(1.0, max(len(stage.queue) / count, stage.queued_bytes / nbytes))
+        fill = min(1.0, supervisor.flow.queue_fill(stage))
         stages.append(
             {**_rounded(own), "processes": len(stage.workers), "queue_fill": round(fill, 2)}
         )
