@@ -20,7 +20,9 @@ demo: .venv/.installed
 	$(BIN)/pipeline run pipeline/cli/starter/sample.jsonl --job embed --key id --state-dir .demo
 	$(BIN)/pipeline export --job embed --state-dir .demo | cut -c 1-160
 
+# The tests start thousands of processes, which must not each compile the source.
 test: .venv/.installed
+	$(BIN)/python -m compileall -q pipeline
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 lint: .venv/.installed

@@ -1,5 +1,6 @@
 """Times a whole command, and watches the processes that it starts."""
 
+import compileall
 import contextlib
 import os
 import re
@@ -8,6 +9,7 @@ import tempfile
 import threading
 import time
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -105,8 +107,16 @@ class Measurement:
     output: str
 
 
+@cache
+def _compile_sources():
+    """As an install does. Under PYTHONDONTWRITEBYTECODE, each process would do it again."""
+    for package in ("pipeline", "benchmarks"):
+        compileall.compile_dir(ROOT / package, quiet=1)
+
+
 def measure(command, environment=None, watcher=None):
     """Runs a command in the repository root, from its start to its exit."""
+    _compile_sources()
     watcher = watcher or TreeWatcher()
     # The user's own settings would be tuning.
     inherited = {
