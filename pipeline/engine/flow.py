@@ -158,7 +158,9 @@ class Flow:
             return worker if len(worker.tasks) < share and stage.under_way < stage.slots else None
         # A slow task must not have another wait behind it while a different worker could take it.
         quick = stage.cost.tasks_are_quick and len(ready) >= stage.slots
-        return worker if len(worker.tasks) < (_PREFETCH if quick else 1) else None
+        following = self._next.get(stage.name)
+        hurry = quick and not (following and following.queue)
+        return worker if len(worker.tasks) < (_PREFETCH if hurry else 1) else None
 
     def _assign(self, worker: Worker, work: Work) -> None:
         task = next(self._task_ids)

@@ -21,6 +21,7 @@ SLAB_BYTES = 2**36  # Address space only: a slab takes the memory that was writt
 _SMALLEST_MAPPED = 2**15
 _MOST_IDLE_MAPPINGS = 64
 _MAPPED_FOR_WRITING = 2**27
+_POPULATE_WRITE = 23  # MADV_POPULATE_WRITE, which Linux has from 5.14.
 _HELD_ONCE = 3  # By the item, by our own dict, and as the argument that counts them.
 # In the top byte of a pagemap entry: 0x80 present, 0x40 swapped, 0x20 still the file's page.
 _IS_TOUCHED = bytes(bool(flags & 0xC0 and not flags & 0x20) for flags in range(256))
@@ -137,7 +138,7 @@ class Packer:
         offset, self._end = self._end, self._end + _whole_pages(view.nbytes)
         slab, start = divmod(offset, SLAB_BYTES)
         if start + view.nbytes <= _MAPPED_FOR_WRITING:  # Unlike writes, these need no turns.
-            _for_writing(self._descriptor, slab)[start : start + view.nbytes] = view
+            _for_writing(self._descriptor, slab).write(view, start)
         else:
             write(self._descriptor, view, offset)
         return offset
@@ -165,9 +166,20 @@ def _is_large_array(value: Any) -> bool:
     return is_simple_array(value) and value.nbytes >= _SMALLEST_MAPPED
 
 
-@lru_cache(_MOST_IDLE_MAPPINGS)
-def _for_writing(descriptor: int, slab: int) -> mmap.mmap:
-    return mmap.mmap(descriptor, _MAPPED_FOR_WRITING, offset=slab * SLAB_BYTES)
+class _Writable:
+    def __init__(self, descriptor: int, slab: int) -> None:
+        self._memory = mmap.mmap(descriptor, _MAPPED_FOR_WRITING, offset=slab * SLAB_BYTES)
+        self._reached = 0
+
+    def write(self, view: memoryview, start: int) -> None:
+        if (end := start + view.nbytes) > self._reached:
+            self._reached = end
+            with contextlib.suppress(OSError):  # One call costs less than a fault for each page.
+                self._memory.madvise(_POPULATE_WRITE, start, view.nbytes)
+        self._memory[start:end] = view
+
+
+_for_writing = lru_cache(_MOST_IDLE_MAPPINGS)(_Writable)
 
 
 def put(descriptor: int, slab: int, value: Any) -> Payload:

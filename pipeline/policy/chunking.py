@@ -63,9 +63,9 @@ def chunk_records(costs: Mapping[str, Cost], left: int, workers: int, call_secon
 
 def queue_fill(chunks: int, items: int, nbytes: int, takers: int, memory_bytes: int) -> float:
     """How full the queue is in front of a stage that works on `takers` at once. 1 is full."""
-    large_chunks = 2 + takers // 4
+    large_chunks = 1 + takers // 4
     return max(
         chunks / (8 + takers),
-        items / ((1 + large_chunks) * MOST_RECORDS),
+        items / ((2 + large_chunks) * MOST_RECORDS),
         nbytes / min(memory_bytes // 16, large_chunks * _CHUNK_BYTES),
     )
