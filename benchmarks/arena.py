@@ -41,7 +41,7 @@ def calibrate_busy_steps():
 
 
 def job_flags(workload):
-    return ["--job", f"benchmarks/jobs.py:{workload.capitalize()}"]
+    return ["--job", f"benchmarks/jobs/{workload}.py"]
 
 
 class Arena:
