@@ -34,17 +34,19 @@ def run_in_chaos(project, server, seed, count, faults, crashes):
     serial.forbid_planted_results(project.db)
     plan, dealt = list(Counter(faults).elements()), Counter()
     chance.shuffle(plan)
-    run = project.start_run()
+    run, uncounted = project.start_run(), 0
     for number, fault in enumerate(plan):
-        due = 0.8 * len(expected) * number / len(plan)
+        due = 0.8 * len(expected) * number / len(plan) - uncounted
         while run.running and not (_stored(project) >= due and project.workers(run)):
             time.sleep(0.005)
         time.sleep(chance.random() / 20)
         if not run.running:
             break
         if fault == "server":
+            before = _stored(project)
             server.kill()
             server.start()
+            uncounted += before - _stored(project)  # The estimate falls back to a checkpoint's.
         elif fault == "supervisor":
             run.process.kill()
             run.finish(None)
