@@ -3,7 +3,7 @@
 import itertools
 from typing import NamedTuple
 
-from pipeline.core.errors import CannotFinish, InputError
+from pipeline.core.errors import CannotFinish, StoppedEarly
 from pipeline.core.messages import Died, Done, Drain, Failure, Task
 from pipeline.core.orders import Check, Prepare
 from pipeline.engine.pool import Pool
@@ -117,10 +117,13 @@ class Flow:
         if work.strikes < _MOST_ORDER_DEATHS:
             stage.queue.appendleft(work)
             return
-        detail = f"{death.error}.\n{death.traceback}"
         if isinstance(work.payload, Prepare):
-            raise CannotFinish(f"setup_db did not finish: {detail}")
-        error = InputError(f"Cannot read the input, as its reader keeps dying: {detail}")
+            raise CannotFinish(f"setup_db did not finish: {death.error}.\n{death.traceback}")
+        error = StoppedEarly(
+            f"Cannot read the input, as its reader keeps dying: {death.error}. Look for a lack "
+            "of memory or a damaged file, and run again: what is stored will be skipped.\n"
+            f"{death.traceback}"
+        )
         self.outcomes.append(Outcome(stage.name, work, Done(0, answer=error)))
 
     def _is_full(self, stage: Stage, before: Stage) -> bool:

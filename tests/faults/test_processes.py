@@ -83,6 +83,31 @@ def test_the_supervisors_end_leaves_no_orphan_and_the_next_run_does_the_rest(
     assert len(project.stored()) == 2000
 
 
+@pytest.mark.parametrize("kills", [11, 12])
+def test_a_killed_reader_starts_again_but_not_without_end(project, kills):
+    project.job(f"""
+        import sys
+
+        def die_on_opening_the_input(event, arguments):
+            opening = event == "open" and str(arguments[0]).endswith("input.jsonl")
+            if opening and len((HERE / "kills.notes").read_text()) < {kills}:
+                note("kills")
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        sys.addaudithook(die_on_opening_the_input)
+
+        class Results(Job):
+            def setup_db(self, db):  # With this hook, the reader imports the job.
+                pass
+    """)
+    project.write("kills.notes", "")
+    project.records(5)
+    if kills == 12:
+        assert "reader keeps dying" in project.run(status=3).stderr
+    assert project.run().counts == {"stored": 5}
+    assert len(project.notes("kills")) == kills
+
+
 def test_a_second_run_of_the_job_is_refused_and_names_the_first(project):
     project.job(HELD)
     project.records(100)
