@@ -12,9 +12,9 @@ CORES = len(os.sched_getaffinity(0))
 WARM_UP_RECORDS = 10
 REAL_GAIN = 0.97  # a smaller gain in a single run is noise
 BATCH_SIZES = {
-    "light": [2000, 500, 5000],
+    "light": [2000, 500, 5000, 10000],
     "balanced": [250, 125, 500],
-    "arrays": [24, 48, 96],
+    "arrays": [24, 12, 48, 96],
     "embed": [250],
 }
 
