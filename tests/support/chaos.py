@@ -50,7 +50,10 @@ def run_in_chaos(project, server, seed, count, faults, crashes):
         elif fault == "supervisor":
             run.process.kill()
             run.finish(None)
-            run = project.start_run()
+            before, run = _stored(project), project.start_run()
+            # Overdue kills would all hit the reader, and a dozen of those end a run.
+            while run.running and _stored(project) <= before:
+                time.sleep(0.005)
         elif not _signal_a_worker(project.workers(run), chance, fault):
             continue
         dealt[fault] += 1
