@@ -26,6 +26,7 @@ from pipeline.mongo.documents import (
     VERSION,
     part_id,
 )
+from pipeline.mongo.strays import outlast_writes
 
 _WHOLE = Stored(whole=True)
 
@@ -44,6 +45,8 @@ def marks_collection(db: Db, info: JobInfo) -> Collection[dict[str, Any]]:
 
 def survey(db: Db, info: JobInfo) -> Survey:
     marks = marks_collection(db, info)
+    for name in {marks.name, info.collection}:
+        outlast_writes(db[name])
     listed = _listing(db, info.collection)
     if listed and listed.get("type") != "collection" and not info.custom_write:
         raise UsageError(f"{info.collection} is a {listed['type']}. Choose another --collection.")

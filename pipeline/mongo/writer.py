@@ -19,11 +19,13 @@ from pipeline.mongo.documents import (
     FINGERPRINT,
     FORMAT,
     MERGED_FIELDS,
+    PART_COUNT,
     VERSION,
     part_id,
 )
 from pipeline.mongo.insert import insert
 from pipeline.mongo.progress import marks_collection
+from pipeline.mongo.strays import outlast_writes
 from pipeline.policy.blame import split
 
 Refusals = dict[int, dict[str, Any]]  # The server's errors, by position.
@@ -95,14 +97,29 @@ class Writer:
                 surplus = (each for each in _old_ids(chunk, index) if comparable(each) not in fresh)
                 cleanup += [DeleteOne(self._own(each)) for each in surplus]
                 continue
+            old = self._earlier(chunk, index, backups)
             cleanup += [
-                ReplaceOne(self._own(each), backups[identity])
-                if identity in backups
+                ReplaceOne(self._own(each), old[identity])
+                if identity in old
                 else DeleteOne(self._own(each))
                 for identity, each in fresh.items()
             ]
+        if not errors.keys().isdisjoint(several):
+            self._patiently(lambda: outlast_writes(self._collection))
         self._must(cleanup)
         return errors
+
+    def _earlier(self, chunk: Chunk, index: int, backups: dict[Any, Any]) -> dict[Any, Any]:
+        """A record's backups, less the parts that an interrupted try at this same result left."""
+        identities = map(comparable, _old_ids(chunk, index))
+        old = {each: backups[each] for each in identities if each in backups}
+        marks = {
+            each: document.get(BOOKKEEPING, {}).get(self._info.name, {})
+            for each, document in old.items()
+        }
+        same = [each for each in old if marks[each].get(FINGERPRINT) == chunk.prints[index]]
+        unfinished = {each for each in same if marks[each].get(PART_COUNT, 1) > len(same)}
+        return {each: document for each, document in old.items() if each not in unfinished}
 
     def _put(self, new: list[_Write], known: list[_Write]) -> dict[int, str]:
         # Inserting is several times as fast as upserting. An _id that turns out to exist is a
