@@ -33,7 +33,8 @@ class Sizer:
         self._sizes = {name: sizing.Size(stage.slots) for name, stage in stages.items()}
         self._planned = {name: stage.slots for name, stage in stages.items()}
         self.consumer_cores = max(1, cores // stages["infer"].slots) if "infer" in stages else 1
-        self._has_lanes = self._short_of_cores = False
+        self._has_lanes = False
+        self._all_used = 0.0  # Cores, in the last period.
         self._beside_infer = 0.0  # The cores that the other stages use, smoothed.
         self.restart()
 
@@ -51,9 +52,7 @@ class Sizer:
         idle_now = self._idle_clock()
         idle = min((idle_now - self._idle_mark) / elapsed, self._cores - sum(used.values()))
         self._started, self._idle_mark, self._cpu_marks = self._clock(), idle_now, cpu
-        self._short_of_cores = self._elastic and sizing.is_short_of_cores(
-            self._cores, sum(used.values()), idle
-        )
+        self._all_used = sum(used.values())
         for name, stage in self._stages.items():
             if name == "infer":
                 self._review_consumers(stage, used, idle)
@@ -97,7 +96,9 @@ class Sizer:
         busy = period.busy / period.elapsed
         rate = busy * stage.slots * period.records / max(period.task_seconds, 1e-9)
         # Threads that queue for a core look busy, and more of them would only hold more chunks.
-        backlog = 0 if stage.threaded and self._short_of_cores else period.backlog / period.elapsed
+        crowded = sizing.is_short_of_cores(self._cores, self._all_used, idle, stage.bulk)
+        queueing = stage.threaded and self._elastic and crowded
+        backlog = 0 if queueing else period.backlog / period.elapsed
         load = sizing.Load(busy, backlog, rate)
         size = replace(self._sizes[stage.name], slots=stage.slots)
         size = sizing.resize(size, load, self._bounds(stage, used, idle, affordable))

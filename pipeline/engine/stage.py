@@ -67,8 +67,9 @@ class Meter(Struct):
 
 
 class Stage:
-    def __init__(self, name: str, slots: int, threaded: bool) -> None:
+    def __init__(self, name: str, slots: int, threaded: bool, bulk: bool = False) -> None:
         self.name, self.slots, self.threaded = name, slots, threaded
+        self.bulk = bulk  # It runs no hook, and waits only for our own bulk calls to MongoDB.
         self.thread_processes = 1
         self.queue: deque[Work] = deque()
         self.workers: list[Worker] = []

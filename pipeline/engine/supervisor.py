@@ -58,6 +58,7 @@ class Supervisor:
                 name,
                 self.plan.slots[name].value,
                 name != "preprocess" and not (name == "write" and serial_write),
+                bulk=name == "input" or (name == "write" and not info.custom_write),
             )
             for name in ("input", *info.stages, *["write"] * stores)
         ]

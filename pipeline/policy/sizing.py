@@ -126,9 +126,12 @@ def _pressed(size: Size, rate: float, bounds: Bounds) -> Size:
     return replace(size, slots=slots, before=size.slots, patience=patience, shrunk=False)
 
 
-def is_short_of_cores(cores: int, used_cores: float, idle_cores: float) -> bool:
-    """Whether none is idle, and that is largely our own doing."""
-    return idle_cores < min(0.5, 0.1 * cores) and used_cores > 0.3 * cores
+def is_short_of_cores(cores: int, used_cores: float, idle_cores: float, bulk: bool) -> bool:
+    """Whether none is idle, and that is largely our own doing.
+
+    A `bulk` stage makes few, large calls to MongoDB, so the others' load is likely its server's.
+    """
+    return idle_cores < min(0.5, 0.1 * cores) and (bulk or used_cores > 0.3 * cores)
 
 
 def stride(used_cores: float, idle_cores: float) -> int:

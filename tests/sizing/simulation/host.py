@@ -164,7 +164,12 @@ class Running:
         slots = make_plan(Settings(), resources, True, False).slots
         slots["infer"] = Limit(len(host.devices), "")
         self.stages = {
-            name: Stage(name, slots[name].value, name not in ("preprocess", "infer"))
+            name: Stage(
+                name,
+                slots[name].value,
+                threaded=name not in ("preprocess", "infer"),
+                bulk=name in ("input", "write"),
+            )
             for name in STAGES
         }
         clocks = (lambda: self.now), (lambda: self._idle_seconds)
