@@ -1,6 +1,8 @@
 """Measures the stages while they run, and applies the sizing policy to them."""
 
+import statistics
 import time
+from collections import deque
 from collections.abc import Callable
 
 from msgspec.structs import replace
@@ -12,6 +14,7 @@ from pipeline.policy import sizing
 
 _PERIOD_SECONDS = 0.4
 _LONGEST_PERIOD_SECONDS = 5.0
+_PERIODS_OF_CROWDING = 12  # In a single one, a checkpoint in MongoDB looks like spare cores.
 _FEWEST_THREADS = 3
 _MOST_THREADS = 256
 
@@ -34,7 +37,6 @@ class Sizer:
         self._planned = {name: stage.slots for name, stage in stages.items()}
         self.consumer_cores = max(1, cores // stages["infer"].slots) if "infer" in stages else 1
         self._has_lanes = False
-        self._all_used = 0.0  # Cores, in the last period.
         self._beside_infer = 0.0  # The cores that the other stages use, smoothed.
         self.restart()
 
@@ -43,6 +45,7 @@ class Sizer:
         self._marks = {name: replace(stage.meter) for name, stage in self._stages.items()}
         self._cpu_marks = {name: stage.meter.cpu_seconds for name, stage in self._stages.items()}
         self._started, self._idle_mark = self._clock(), self._idle_clock()
+        self._used_and_idle: deque[tuple[float, float]] = deque(maxlen=_PERIODS_OF_CROWDING)
 
     def review(self) -> None:
         if (elapsed := self._clock() - self._started) < _PERIOD_SECONDS:
@@ -52,7 +55,7 @@ class Sizer:
         idle_now = self._idle_clock()
         idle = min((idle_now - self._idle_mark) / elapsed, self._cores - sum(used.values()))
         self._started, self._idle_mark, self._cpu_marks = self._clock(), idle_now, cpu
-        self._all_used = sum(used.values())
+        self._used_and_idle.append((sum(used.values()), idle))
         for name, stage in self._stages.items():
             if name == "infer":
                 self._review_consumers(stage, used, idle)
@@ -96,7 +99,8 @@ class Sizer:
         busy = period.busy / period.elapsed
         rate = busy * stage.slots * period.records / max(period.task_seconds, 1e-9)
         # Threads that queue for a core look busy, and more of them would only hold more chunks.
-        crowded = sizing.is_short_of_cores(self._cores, self._all_used, idle, stage.bulk)
+        used_lately, idle_lately = map(statistics.fmean, zip(*self._used_and_idle, strict=True))
+        crowded = sizing.is_short_of_cores(self._cores, used_lately, idle_lately, stage.bulk)
         queueing = stage.threaded and self._elastic and crowded
         backlog = 0 if queueing else period.backlog / period.elapsed
         load = sizing.Load(busy, backlog, rate)
