@@ -4,6 +4,8 @@ from collections import deque
 from operator import itemgetter
 from typing import Any, NamedTuple
 
+from pipeline.policy.chunking import MOST_RECORDS
+
 # Length, time of arrival, and whatever the caller needs to find the item again.
 Entry = tuple[int, float, Any, int]
 
@@ -87,4 +89,6 @@ def sorting_span(batch_items: float, items_per_second: float, mixed_lengths: boo
 
 def appetite(batch_items: float, span: int, lanes: int, items_per_second: float) -> int:
     """How many items to hold: the generation being cut, the next one, and a batch a lane."""
-    return round(max(2 * span + (lanes + 1) * batch_items, _REFILL_SECONDS * items_per_second))
+    # The rate is the model's alone. A trivial one's is far more than a consumer can hand over.
+    refill = min(_REFILL_SECONDS * items_per_second, 2 * MOST_RECORDS)
+    return round(max(2 * span + (lanes + 1) * batch_items, refill))

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from random import Random
 
 import pytest
@@ -33,3 +34,21 @@ def test_reader_threads_cover_a_distant_server_in_three_seconds():
     running = Running(host, Random(0), 0.05)
     running.run(3)
     assert running.stages["lookup"].slots >= 128
+
+
+def test_on_full_cores_writers_grow_for_a_lasting_lull_and_not_for_a_moment():
+    light = StageCosts(cpu_seconds=2e-5, wait_seconds=0)
+    stages = dict.fromkeys(("input", "preprocess", "lookup"), light)
+    stages["write"] = StageCosts(cpu_seconds=1e-6, wait_seconds=0.002)
+    full = Host(2, 1.8, 2**33, 2**26, 0.05, stages, [Costs(0, 0, 1e-5)])
+    lull = replace(full, neighbours=1.2)
+    running = Running(full, Random(0), 0.05)
+    running.run(6)
+    writers = running.stages["write"].slots
+    for host, seconds in (lull, 0.5), (full, 1):
+        running.change(host)
+        running.run(seconds)
+        assert running.stages["write"].slots == writers
+    running.change(lull)
+    running.run(3)
+    assert running.stages["write"].slots > writers
