@@ -28,6 +28,7 @@ from pipeline.host.limits import Limit, usable_cores
 
 _IDLE_CALL_SECONDS = 2.0
 _SHIPPED_BYTES = 64 * 2**20
+_SLIVER = 0.01  # Of a core.
 
 
 class _Remote:
@@ -120,20 +121,27 @@ class RayPool:
 
     def rest(self) -> None:
         self._local.rest()
+        self._end_spare_actors()
 
     def close(self) -> None:
         deadline = time.monotonic() + 15
         while any(worker.stopping for worker in self._workers) and time.monotonic() < deadline:
             self.wait(0.1)
-        for actors in (*self._spare.values(), [worker.actor for worker in self._workers]):
-            for actor in actors:
-                ray.kill(actor)
+        self._end_spare_actors()
+        for worker in self._workers:
+            ray.kill(worker.actor)
         self._local.close()
         RayPool._open -= 1
         if not RayPool._open:
             ray.shutdown()
         wake, self._wake = self._wake, -1
         os.close(wake)
+
+    def _end_spare_actors(self) -> None:
+        """They still reserve their cores and GPUs."""
+        while self._spare:
+            for actor in self._spare.popitem()[1]:
+                ray.kill(actor)
 
     def _connect(self) -> None:
         address = self._settings.ray.address
@@ -159,16 +167,20 @@ class RayPool:
 
     def _new_actor(self, role: Role) -> Any:
         stage, on_gpu = _kind(role)
-        # Only the pool reserves cores, so the other stages find a place on any cluster. Workers
-        # beyond the cluster's cores, which only a setting asks for, would wait forever.
-        siblings = sum(worker.role.stage == stage for worker in self._workers)
-        reserves = stage == "preprocess" and 0 < siblings < ray.cluster_resources().get("CPU", 0)
         options = {
-            "num_cpus": int(reserves),
+            # Only the pool reserves cores, so the other stages find a place on any cluster.
+            "num_cpus": self._cores_to_reserve() if stage == "preprocess" else 0,
             "num_gpus": int(on_gpu),
             "scheduling_strategy": "SPREAD",
         }
         return ray.remote(Relay).options(**options).remote(self._modules)
+
+    def _cores_to_reserve(self) -> float:
+        if siblings := sum(worker.role.stage == "preprocess" for worker in self._workers):
+            # Workers beyond the cluster's cores, which only a setting asks for, would wait forever.
+            return int(siblings < ray.cluster_resources().get("CPU", 0))
+        # The first must start even on a full cluster. A sliver keeps the others off its core.
+        return _SLIVER if ray.available_resources().get("CPU", 0) >= _SLIVER else 0
 
     def _call(self, worker: _Remote) -> None:
         expecting = bool(worker.tasks) or not worker.ready or worker.stopping

@@ -254,6 +254,7 @@ class Daemon:
         while session.supervisor.has_workers:
             session.step()
             self._beat()
+        session.supervisor.rest()
 
     def _consider_reload(self) -> None:
         """If asked to, import the config and the job as they are on disk now."""

@@ -1,5 +1,8 @@
 """What is particular to the Ray engine. The `engine` fixture runs the shared promises on it."""
 
+import signal
+import sys
+
 from tests.support import namespace
 from tests.support.cluster import Cluster
 
@@ -51,6 +54,40 @@ def test_the_daemon_runs_on_ray(project, one_node):
         assert project.cli("submit", "input.jsonl", "--wait", "--json").counts == counts
     daemon.process.terminate()
     daemon.finish(0)
+
+
+def test_a_reload_gets_the_gpu_that_the_old_workers_had_reserved(project):
+    project.job(JOB)
+    project.records(5)
+    with Cluster(2, gpus=1) as cluster:
+        cluster.serve(project)
+        daemon = project.start("daemon")
+        daemon.wait_until(lambda: "Ready." in daemon.stderr, "the daemon")
+        project.job(JOB.replace("2 *", "3 *"))
+        daemon.process.send_signal(signal.SIGHUP)
+        daemon.wait_until(lambda: "Reloaded." in daemon.stderr, "the reload")
+        assert project.cli("submit", "input.jsonl", "--wait", "--json").counts == {"stored": 5}
+        daemon.process.terminate()
+        daemon.finish(0)
+    assert [each["value"] for each in project.stored()] == [0, 3, 6, 9, 12]
+
+
+def test_a_run_finishes_while_another_program_has_reserved_every_core(project):
+    project.job(JOB)
+    project.records(2000)
+    tenant_script = project.write(
+        "tenant.py",
+        "import os, ray, signal\n"
+        "ray.init(os.environ['PIPELINE_RAY__ADDRESS'])\n"
+        "ray.get(ray.util.placement_group([{'CPU': 2}]).ready())\n"
+        "print('reserved', flush=True)\n"
+        "signal.pause()\n",
+    )
+    with Cluster(2) as cluster:
+        cluster.serve(project)
+        tenant = project.spawn(sys.executable, tenant_script)
+        tenant.wait_until(lambda: "reserved" in tenant.stdout, "the other program")
+        assert project.run().counts == {"stored": 2000}
 
 
 def test_two_nodes_share_the_work_and_one_may_die(project):

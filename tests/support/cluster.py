@@ -13,7 +13,8 @@ from tests.support.project import ROOT, Command
 
 
 class Cluster:
-    def __init__(self, *cores_of_nodes):
+    def __init__(self, *cores_of_nodes, gpus=0):
+        """Ray takes our word for the `gpus` of each node."""
         namespace.require(namespace.OWN_NETWORK)
         self._folder = Path(tempfile.mkdtemp(prefix="ray-"))  # Short, for the sockets in it.
         self._settings = namespace.RAY_ENVIRONMENT | {
@@ -21,7 +22,7 @@ class Cluster:
             "RAY_AUTH_MODE": "disabled",
         }
         environment = os.environ | self._settings | {"HOME": str(self._folder)}
-        words = *namespace.OWN_NETWORK, sys.executable, "-m", __name__, *cores_of_nodes
+        words = *namespace.OWN_NETWORK, sys.executable, "-m", __name__, gpus, *cores_of_nodes
         self._holder = Command(words, self._folder, environment | {"PYTHONPATH": str(ROOT)}, "ray")
 
     def __enter__(self):
@@ -51,10 +52,11 @@ def main():
     from ray.cluster_utils import Cluster
 
     cluster = Cluster(enable_token_auth=False)
-    for number, cores in enumerate(sys.argv[1:]):
+    gpus, *cores_of_nodes = map(int, sys.argv[1:])
+    for number, cores in enumerate(cores_of_nodes):
         os.environ["TEST_NODE"] = str(number)
         head = {} if number else {"include_dashboard": False}
-        node = cluster.add_node(num_cpus=int(cores), object_store_memory=2**28, **head)
+        node = cluster.add_node(num_cpus=cores, num_gpus=gpus, object_store_memory=2**28, **head)
     signal.signal(signal.SIGUSR1, lambda *_: None)
     print("address", cluster.address, flush=True)
     signal.pause()
