@@ -27,7 +27,10 @@ class WorkerEnd:
             self._connection.send_bytes(data)
 
     def receive(self) -> Any:
-        return self._connection.recv()
+        try:
+            return self._connection.recv()
+        except EOFError:  # The supervisor has gone. Its channel can close before its lifeline.
+            raise SystemExit(1) from None
 
     def close(self) -> None:
         self._connection.close()
