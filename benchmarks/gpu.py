@@ -20,7 +20,7 @@ from benchmarks.isolation import download_model, locate_mongod
 from benchmarks.measure import RunFailed, TreeWatcher, measure
 from benchmarks.records import RECORD_COUNTS, write_lines
 from benchmarks.texts import real_texts
-from pipeline.devices.discovery import find_gpus
+from pipeline.host.gpus import find_gpus
 from pipeline.jobs.embed import Embed
 
 AIMS = {"model alone": 0.9, "sentence-transformers": 2.0}

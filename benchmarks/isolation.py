@@ -29,7 +29,7 @@ def download_model():
 def locate_mongod():
     if found := os.environ.get(MONGOD_VARIABLE) or shutil.which("mongod"):
         return found
-    from pipeline.mongo.install import find_mongod
+    from pipeline.mongo.private.install import find_mongod
 
     return str(find_mongod())
 

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from pipeline.api import map, run
     from pipeline.core.errors import CannotFinish, PipelineError, RecordError, UsageError
-    from pipeline.core.job import Job
     from pipeline.core.summary import Summary
+    from pipeline.definition.job import Job
     from pipeline.mongo.join import join
 
 __all__ = [
@@ -25,7 +25,7 @@ __all__ = [
 # Imported on first use, because every command and every worker starts by importing this package.
 _HOMES = {
     "CannotFinish": "core.errors",
-    "Job": "core.job",
+    "Job": "definition.job",
     "PipelineError": "core.errors",
     "RecordError": "core.errors",
     "Summary": "core.summary",

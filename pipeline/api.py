@@ -8,14 +8,14 @@ from typing import Any
 from pipeline.core import log
 from pipeline.core.config import Flags, load_settings
 from pipeline.core.errors import UsageError, suggestion
-from pipeline.core.job import Job
 from pipeline.core.settings import Settings
-from pipeline.core.spec import JobSpec, spec_from_object, spec_from_settings
 from pipeline.core.summary import Summary
-from pipeline.engine.mapping import map_records
-from pipeline.engine.oneoff import run_once
-from pipeline.engine.progress import Progress
+from pipeline.definition.job import Job
+from pipeline.definition.spec import JobSpec, spec_from_object, spec_from_settings
 from pipeline.inputs.sources import find_sources
+from pipeline.runs.mapping import map_records
+from pipeline.runs.oneoff import run_once
+from pipeline.runs.progress import Progress
 from pipeline.state.ledger import Request
 
 Runnable = Job | type[Job] | str | os.PathLike[str]

@@ -49,9 +49,9 @@ def try_(
 ) -> None:
     """Show what each stage does to a few records. Writes no results; breakpoint() works."""
     from pipeline.core.config import load_settings
-    from pipeline.core.spec import spec_from_settings
-    from pipeline.engine.trial import try_job
+    from pipeline.definition.spec import spec_from_settings
     from pipeline.inputs.sources import find_sources
+    from pipeline.runs.trial import try_job
 
     settings = load_settings(flags)
     count = failed = 0
@@ -101,7 +101,7 @@ def _printing_to_stderr(trials: Iterator[Any]) -> Iterator[Any]:
 
 
 def _outcome(step: Any) -> str:
-    from pipeline.core.chunk import Parts
+    from pipeline.records.chunk import Parts
 
     if step.error:
         return f"FAILED: {step.error}"

@@ -21,10 +21,10 @@ def export(
 ) -> None:
     """Print the job's results as Extended JSON lines."""
     from pipeline.core.config import load_settings
-    from pipeline.core.spec import spec_from_settings
-    from pipeline.engine.local import describe_job
-    from pipeline.engine.session import mongo_settings
+    from pipeline.definition.spec import spec_from_settings
     from pipeline.mongo.export import exported
+    from pipeline.pools.local import describe_job
+    from pipeline.runs.session import mongo_settings
 
     settings = load_settings(flags)
     collection, name = settings.job.collection, None
@@ -83,7 +83,7 @@ def mongo(flags: Any) -> None:
     import contextlib
 
     from pipeline.core.config import load_settings
-    from pipeline.mongo.private import PrivateServer
+    from pipeline.mongo.private.server import PrivateServer
     from pipeline.state.folder import StateFolder
 
     state = StateFolder(load_settings(flags).state_dir)

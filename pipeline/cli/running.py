@@ -20,9 +20,9 @@ def run(flags: Any, inputs: Inputs, force: Force = False, as_json: Json = False)
 
 
 def run_now(settings: Any, request: Any, as_json: bool) -> NoReturn:
-    from pipeline.core.spec import spec_from_settings
-    from pipeline.engine.oneoff import run_once
-    from pipeline.engine.progress import Progress
+    from pipeline.definition.spec import spec_from_settings
+    from pipeline.runs.oneoff import run_once
+    from pipeline.runs.progress import Progress
 
     with contextlib.redirect_stdout(sys.stderr), Progress() as progress:
         summary = run_once(settings, spec_from_settings(settings.job), request, watch=progress.show)
@@ -33,7 +33,7 @@ def run_now(settings: Any, request: Any, as_json: bool) -> NoReturn:
 def plan(flags: Any, as_json: Json = False) -> None:
     """Show the cores, memory and GPUs found, and the sizes that a run would start with."""
     from pipeline.core.config import load_settings
-    from pipeline.engine.plan import explained_plan
+    from pipeline.scheduler.plan import explained_plan
 
     settings = load_settings(flags)
     found = explained_plan(settings, _describe(settings) if settings.job.use else None)
@@ -65,7 +65,7 @@ def plan(flags: Any, as_json: Json = False) -> None:
 
 
 def _describe(settings: Any) -> Any:
-    from pipeline.core.spec import spec_from_settings
-    from pipeline.engine.local import describe_job
+    from pipeline.definition.spec import spec_from_settings
+    from pipeline.pools.local import describe_job
 
     return describe_job(settings, spec_from_settings(settings.job))

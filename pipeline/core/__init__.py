@@ -1,1 +1,1 @@
-"""The vocabulary: jobs, records, settings, messages and errors."""
+"""Errors, settings, the config, the log and the summary."""

@@ -13,8 +13,7 @@ import platformdirs
 from msgspec import Struct
 
 from pipeline.core.errors import UsageError
-from pipeline.core.settings import Settings, Typed
-from pipeline.core.spec import split_use
+from pipeline.core.settings import Settings, Typed, split_use
 
 SYSTEM_CONFIG = Path("/etc/pipeline/config.toml")
 URI_CREDENTIAL = "mongo-uri"

@@ -86,3 +86,9 @@ class Settings(Struct, frozen=True):
     limits: LimitSettings = field(default_factory=LimitSettings)
     daemon: DaemonSettings = field(default_factory=DaemonSettings)
     ray: RaySettings = field(default_factory=RaySettings)
+
+
+def split_use(use: str) -> tuple[str, str]:
+    """The file or module, and the name after it. A folder's own name may hold a colon."""
+    place, colon, attribute = use.rpartition(":")
+    return (place, attribute) if colon and not use.endswith(".py") else (use, "")

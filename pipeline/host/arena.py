@@ -14,8 +14,8 @@ import sys
 from functools import lru_cache
 from typing import Any
 
-from pipeline.core.messages import Payload
-from pipeline.core.shipping import dump_items, is_simple_array
+from pipeline.definition.shipping import dump_items, is_simple_array
+from pipeline.protocol.messages import Payload
 
 SLAB_BYTES = 2**36  # Address space only: a slab takes the memory that was written to it.
 _SMALLEST_MAPPED = 2**15

@@ -54,7 +54,7 @@ def start_template(arena: int, gpu: str) -> Template:
     ties = Ties()
     requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     with theirs:
-        popen = spawn("pipeline.stages.template", ties, [arena, theirs.fileno()], gpu, threads=1)
+        popen = spawn("pipeline.workers.template", ties, [arena, theirs.fileno()], gpu, threads=1)
     return Template(ties, popen, requests, arena)
 
 

@@ -4,8 +4,8 @@ import ctypes
 import os
 from collections import defaultdict
 
-from pipeline.core.messages import Payload
 from pipeline.host.arena import SLAB_BYTES
+from pipeline.protocol.messages import Payload
 
 _PUNCH_HOLE = 3  # FALLOC_FL_KEEP_SIZE | FALLOC_FL_PUNCH_HOLE
 

@@ -12,12 +12,12 @@ from typing import Any, TextIO
 from xopen import xopen
 
 from pipeline.core.errors import InputError
-from pipeline.core.orders import Source
 from pipeline.core.settings import InputSettings
 from pipeline.inputs.conversions import with_types
 from pipeline.inputs.jsons import read_json
 from pipeline.inputs.records import UNDECODABLE, Broken, Numbered, bounded_lines, is_undecodable
 from pipeline.inputs.tables import read_table
+from pipeline.protocol.orders import Source
 
 _HEAD_CHARACTERS = 2**16
 _SMALLEST_ARCHIVE_BYTES = 9

@@ -5,13 +5,13 @@ import operator
 from hashlib import sha256
 from typing import Any
 
-from pipeline.core.codec import canonical, canonical_json, canonical_plain
 from pipeline.core.errors import BadRecord, describe
-from pipeline.core.identity import DIGEST_BYTES, fingerprint, key_maker, keys_of
-from pipeline.core.plain import all_are, is_plain
-from pipeline.core.spec import JobInfo
+from pipeline.definition.spec import JobInfo
 from pipeline.inputs.records import DEEPEST, checked, parse_all, too_large
 from pipeline.inputs.staging import Index, unpacked
+from pipeline.records.codec import canonical, canonical_json, canonical_plain
+from pipeline.records.identity import DIGEST_BYTES, fingerprint, key_maker, keys_of
+from pipeline.records.plain import all_are, is_plain
 
 
 def index_of(packed: list[Any], info: JobInfo, limit: int) -> Index:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pipeline.core import log
 from pipeline.core.errors import InputError
-from pipeline.core.orders import Source
+from pipeline.protocol.orders import Source
 
 STDIN = "-"
 _TEMPORARY_ENDINGS = ("~", ".tmp", ".temp", ".part", ".partial", ".crdownload", ".swp", ".crc")

@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pipeline.core.identity import key_digest
-from pipeline.core.orders import Block, Extent
 from pipeline.inputs.records import Broken, Numbered, Raw
 from pipeline.policy.chunking import MOST_RECORDS
+from pipeline.protocol.orders import Block, Extent
+from pipeline.records.identity import key_digest
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -121,7 +121,7 @@ def _read(extent: Extent) -> bytes:
 
 
 def pack(raw: Any) -> bytes | Broken:
-    from pipeline.core.shipping import dump_items
+    from pipeline.definition.shipping import dump_items
 
     if isinstance(raw, Broken):
         return raw

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from pipeline.core.errors import BadRecord, UsageError, install_hint, suggestion
-from pipeline.core.identity import MISSING, field
-from pipeline.core.job import Job
+from pipeline.definition.job import Job
 from pipeline.jobs.hub import model_folder
+from pipeline.records.identity import MISSING, field
 
 _TOKEN_BYTES = array("i").itemsize
 
@@ -134,7 +134,7 @@ class TextJob(Job):
         """Token ids and their mask, on the device."""
         import numpy
 
-        from pipeline.devices.torch import to_device
+        from pipeline.jobs.transfers import to_device
 
         tokens = [item["tokens"] for item in items]
         lengths = numpy.fromiter(map(len, tokens), numpy.int64, len(tokens)) // _TOKEN_BYTES

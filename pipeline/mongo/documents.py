@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from pipeline.core.chunk import Stored
 from pipeline.core.errors import BadRecord
-from pipeline.core.plain import all_are
-from pipeline.core.shipping import dump_items
-from pipeline.core.spec import JobInfo
+from pipeline.definition.shipping import dump_items
+from pipeline.definition.spec import JobInfo
 from pipeline.mongo.values import Encoder
+from pipeline.records.chunk import Stored
+from pipeline.records.plain import all_are
 
 FORMAT = 1
 BOOKKEEPING = "_pipeline"

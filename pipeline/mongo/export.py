@@ -6,11 +6,11 @@ from bson import json_util
 from pymongo.errors import PyMongoError
 
 from pipeline.core.errors import CannotFinish
-from pipeline.core.identity import comparable
 from pipeline.core.settings import MongoSettings
 from pipeline.mongo.client import as_fatal, brief, connect
 from pipeline.mongo.documents import BOOKKEEPING
 from pipeline.mongo.values import vectors_as_lists
+from pipeline.records.identity import comparable
 
 _OPTIONS = json_util.RELAXED_JSON_OPTIONS.with_options(uuid_representation=4)
 _PAGE = 500

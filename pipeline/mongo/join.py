@@ -7,8 +7,8 @@ from collections.abc import Hashable, Iterable, Mapping, MutableMapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from pipeline.core.errors import BadRecord
-from pipeline.core.identity import MISSING, bson_scalar, comparable, field, is_pattern
-from pipeline.core.plain import all_are
+from pipeline.records.identity import MISSING, bson_scalar, comparable, field, is_pattern
+from pipeline.records.plain import all_are
 
 if TYPE_CHECKING:
     from pymongo.collection import Collection

@@ -11,11 +11,8 @@ from pymongo.collection import Collection
 from pymongo.errors import CollectionInvalid
 from pymongo.read_concern import ReadConcern
 
-from pipeline.core.chunk import Stored
 from pipeline.core.errors import CannotFinish, UsageError
-from pipeline.core.identity import comparable
-from pipeline.core.orders import Survey
-from pipeline.core.spec import JobInfo
+from pipeline.definition.spec import JobInfo
 from pipeline.mongo.client import Db, primary
 from pipeline.mongo.documents import (
     BOOKKEEPING,
@@ -26,7 +23,10 @@ from pipeline.mongo.documents import (
     VERSION,
     part_id,
 )
-from pipeline.mongo.strays import outlast_writes
+from pipeline.mongo.orphan_writes import outlast_writes
+from pipeline.protocol.orders import Survey
+from pipeline.records.chunk import Stored
+from pipeline.records.identity import comparable
 
 _WHOLE = Stored(whole=True)
 

@@ -11,8 +11,8 @@ from bson import Binary, Decimal128, UuidRepresentation
 from bson.codec_options import CodecOptions, TypeRegistry
 
 from pipeline.core.errors import BadRecord
-from pipeline.core.identity import bson_scalar
 from pipeline.core.log import size
+from pipeline.records.identity import bson_scalar
 
 DOCUMENT_BYTES = 16 * 2**20
 VECTOR_SUBTYPE = 9

@@ -9,10 +9,7 @@ from bson.raw_bson import RawBSONDocument
 from pymongo import DeleteOne, ReplaceOne, UpdateOne
 from pymongo.errors import BulkWriteError, DocumentTooLarge, OperationFailure
 
-from pipeline.core.chunk import Chunk, Parts, Stored
-from pipeline.core.identity import comparable
-from pipeline.core.plain import all_are
-from pipeline.core.spec import JobInfo
+from pipeline.definition.spec import JobInfo
 from pipeline.mongo.client import Db, as_fatal, brief, is_outage
 from pipeline.mongo.documents import (
     BOOKKEEPING,
@@ -24,9 +21,12 @@ from pipeline.mongo.documents import (
     part_id,
 )
 from pipeline.mongo.insert import insert
+from pipeline.mongo.orphan_writes import outlast_writes
 from pipeline.mongo.progress import marks_collection
-from pipeline.mongo.strays import outlast_writes
 from pipeline.policy.blame import split
+from pipeline.records.chunk import Chunk, Parts, Stored
+from pipeline.records.identity import comparable
+from pipeline.records.plain import all_are
 
 Refusals = dict[int, dict[str, Any]]  # The server's errors, by position.
 _Write = tuple[int, Any, bytes]  # The record's index in its chunk, an _id, and the document.

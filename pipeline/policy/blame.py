@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
-from pipeline.core.messages import Cause
+from pipeline.protocol.messages import Cause
 
 T = TypeVar("T")
 

@@ -10,10 +10,10 @@ from pipeline.core import log
 from pipeline.core.config import Flags, load_settings
 from pipeline.core.errors import InputError, PipelineError, StoppedEarly, UsageError
 from pipeline.core.settings import JobSettings, Settings
-from pipeline.core.spec import spec_from_settings
-from pipeline.engine.report import figures
-from pipeline.engine.run import Run, prepared
-from pipeline.engine.session import Session
+from pipeline.definition.spec import spec_from_settings
+from pipeline.runs.report import figures
+from pipeline.runs.run import Run, prepared
+from pipeline.runs.session import Session
 from pipeline.service import backlog
 from pipeline.service.notify import Notifier
 from pipeline.state import spool

@@ -11,10 +11,10 @@ import msgspec
 from msgspec import Struct, field
 
 from pipeline.core.errors import UsageError
-from pipeline.core.orders import Source
 from pipeline.core.settings import InputSettings, JobSettings
 from pipeline.core.summary import Summary
 from pipeline.host.locks import Lock
+from pipeline.protocol.orders import Source
 from pipeline.state.folder import StateFolder, refuse_newer_format
 
 FORMAT = 1

@@ -12,7 +12,7 @@ from typing import Any
 
 from pipeline.core.errors import CannotFinish
 from pipeline.core.settings import JobSettings, Settings
-from pipeline.core.spec import JobInfo
+from pipeline.definition.spec import JobInfo
 from pipeline.host.locks import Lock, is_held
 from pipeline.state.folder import StateFolder
 

@@ -10,9 +10,9 @@ from typing import BinaryIO
 from msgspec.structs import replace
 
 from pipeline.core.errors import InputError
-from pipeline.core.orders import Source
 from pipeline.host.locks import Lock, is_held
 from pipeline.inputs.sources import copy, is_stream
+from pipeline.protocol.orders import Source
 from pipeline.state.folder import StateFolder, refuse_newer_format, sync
 from pipeline.state.ledger import Ledger, Request
 

@@ -9,7 +9,7 @@ import sys
 import numpy as np
 import pytest
 
-from pipeline.devices.discovery import find_gpus
+from pipeline.host.gpus import find_gpus
 
 REHEARSAL = bool(os.environ.get("REHEARSE_ON_CPU"))
 DEVICE_TYPE = "cpu" if REHEARSAL else "cuda"

@@ -136,7 +136,7 @@ class Project:
         self.environment = inherited | {
             "PIPELINE_STATE_DIR": str(self.state),
             "PIPELINE_MONGO__DATABASE": f"test_{uuid.uuid4().hex[:12]}",
-            "PYTHONPATH": str(ROOT),
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.getenv("PYTHONPATH")])),
         }
         self.use_server(server)
         self._commands, self._numbers = [], itertools.count()

@@ -12,7 +12,7 @@ from urllib.parse import quote
 
 from pymongo import MongoClient
 
-from pipeline.mongo.install import ENVIRONMENT, find_mongod
+from pipeline.mongo.private.install import ENVIRONMENT, find_mongod
 from tests.support.waiting import wait_for
 
 

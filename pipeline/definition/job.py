@@ -1,0 +1,108 @@
+"""The class that users subclass."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    from os import PathLike
+
+    from pymongo.database import Database
+
+HOOKS = (
+    "preprocess",
+    "preprocess_batch",
+    "lookup",
+    "load_model",
+    "length",
+    "infer",
+    "write",
+    "setup_db",
+)
+
+
+class Job:
+    """Four steps for each record. Every hook is optional; annotated attributes are options."""
+
+    name: str = ""
+    """Identifies the job in stored results. Default: the class name in lower case."""
+    collection: str = ""
+    """Where results go. Default: the job's name."""
+    key: str | tuple[str, ...] | None = None
+    """The field, dotted path or tuple of them that becomes the result's `_id`."""
+    version: int | str = 1
+    """Raise it to recompute what is stored."""
+    thread_safe: bool = False
+    """Whether `infer` and `write` may run in several threads at once."""
+    merge: bool | Literal["upsert"] = False
+    """Enrich existing documents instead of making new ones."""
+    vectors: Literal["binary", "array"] = "binary"
+    """How 1-D float32 and half arrays are stored."""
+
+    _folder = ""
+    _one_at_a_time = False  # Hooks gain nothing from batches, so no record shares a call.
+    _writes_raw = False  # `write` gets what `infer` returned, not documents.
+
+    if TYPE_CHECKING:
+        model: Any
+
+    def __init__(self, **attributes: Any) -> None:
+        vars(self).update(attributes)
+
+    def preprocess(self, record: dict[str, Any]) -> Any:
+        """Turn a record into an item, `None` to drop it, or yield its parts."""
+        return record
+
+    def preprocess_batch(self, records: list[dict[str, Any]]) -> list[Any]:
+        """Like `preprocess`, for work that is faster on lists: one item or `None` each."""
+        return [self.preprocess(record) for record in records]
+
+    def lookup(self, db: "Database[Any]", items: list[Any]) -> list[Any]:
+        """Add data from MongoDB. Runs in several threads."""
+        return items
+
+    def load_model(self, device: str) -> Any:
+        """Load the model on "cuda:0" or "cpu". The result, unless `None`, becomes `self.model`."""
+
+    def length(self, item: Any) -> int:
+        """The item's size, such as its tokens. Like lengths are batched together."""
+        return 1
+
+    def infer(self, items: list[Any]) -> list[Any]:
+        """Run the model. Return one dict for each item, in order."""
+        return items
+
+    def write(self, db: "Database[Any]", documents: list[Any]) -> None:
+        """Define this to replace the default write. It may see a document more than once."""
+
+    def setup_db(self, db: "Database[Any]") -> None:
+        """Create indexes or reference data. Runs once per start."""
+
+    def path(self, value: "str | PathLike[str]") -> Path:
+        """Resolve a file name against the folder that the input came from."""
+        return Path(self._folder, value).absolute()
+
+    @staticmethod
+    def from_functions(
+        preprocess: Callable[..., Any] | None = None,
+        lookup: Callable[..., Any] | None = None,
+        infer: Callable[..., Any] | None = None,
+        write: Callable[..., Any] | None = None,
+        **attributes: Any,
+    ) -> "Job":
+        """A job that runs `a = preprocess(x); b = lookup(a); c = infer(a, b); write(c)`."""
+        from pipeline.definition.functions import FunctionJob
+
+        return FunctionJob.of(preprocess, lookup, infer, write, attributes)
+
+    def _hooks(self) -> frozenset[str]:
+        owners = [vars(self), *(vars(owner) for owner in type(self).__mro__ if owner is not Job)]
+        hooks = {hook for hook in HOOKS if any(hook in names for names in owners)}
+        forms = {"preprocess", "preprocess_batch"}
+        nearest = next((names for names in owners if not forms.isdisjoint(names)), forms)
+        if "preprocess_batch" not in nearest:  # A subclass's preprocess beats an inherited batch.
+            hooks.discard("preprocess_batch")
+        return frozenset(hooks)
+
+    def _prepare(self) -> None:
+        """Load what `preprocess` needs, so that a failure is the run's and not each record's."""

@@ -1,0 +1,207 @@
+"""Imports a job, applies the user's settings to it, and checks it for the usual mistakes."""
+
+import hashlib
+import importlib
+import inspect
+import sys
+import types
+import typing
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from pipeline.core.config import convert
+from pipeline.core.errors import PipelineError, UsageError, describe, suggestion, user_traceback
+from pipeline.core.settings import Typed
+from pipeline.definition.job import HOOKS, Job
+from pipeline.definition.mistakes import check_attributes, check_hooks, check_spelling
+from pipeline.definition.shipping import unship
+from pipeline.definition.spec import JobInfo, JobSpec
+from pipeline.records.identity import job_salt
+
+_OWN = {
+    "name": str,
+    "collection": str,
+    "key": str | tuple[str, ...] | None,
+    "version": int | str,
+    "thread_safe": bool,
+    "merge": bool | Literal["upsert"],
+    "vectors": Literal["binary", "array"],
+}
+
+
+class LoadedJob:
+    """An imported job. Each process makes its own instance from it."""
+
+    def __init__(self, spec: JobSpec) -> None:
+        self._spec = spec
+        sys.path[:0] = [entry for entry in spec.search_path if entry not in sys.path]
+        self._found: Job | type[Job] = self._guarded("import", self._import)
+
+    def instance(self) -> Job:
+        job: Job = self._guarded("start", self._instantiate)
+        return job
+
+    def info(self, job: Job) -> JobInfo:
+        check_spelling(job, [*_OWN], _option_types(job))
+        check_hooks(job)
+        own = {name: _own_attribute(job, name, kind) for name, kind in _OWN.items()}
+        check_attributes(job)
+        options = {name: getattr(job, name) for name in _option_types(job) if hasattr(job, name)}
+        options |= _converted_options(job, self._spec.overrides.options)  # Paths as written.
+        return JobInfo(
+            **own,
+            hooks=job._hooks(),
+            salt=job_salt(job.version, job.merge, job.vectors, options),
+            source_hash=self._source_hash(job),
+            writes_raw=job._writes_raw,
+        )
+
+    def _guarded(self, verb: str, action: typing.Callable[[], Any]) -> Any:
+        try:
+            return action()
+        except PipelineError:
+            raise
+        except (Exception, SystemExit) as error:
+            raise UsageError(
+                f"Cannot {verb} {self._spec.label}: {describe(error)}\n{user_traceback(error)}"
+            ) from None
+
+    def _import(self) -> Any:
+        spec = self._spec
+        if spec.pickled:
+            return unship(spec.pickled)
+        module = _run_file(spec) if spec.file else importlib.import_module(spec.module)
+        jobs = {name: value for name, value in vars(module).items() if _is_job(value)}
+        if spec.attribute:
+            if spec.attribute not in jobs:
+                hint = suggestion(spec.attribute, jobs)
+                raise UsageError(f"{spec.module} has no job named {spec.attribute!r}. {hint}")
+            return jobs[spec.attribute]
+        return _only_job(jobs, module)
+
+    def _instantiate(self) -> Job:
+        found, overrides = self._found, self._spec.overrides
+        job = found if isinstance(found, Job) else found.__new__(found)
+        given = {name: getattr(overrides, name) for name in ("name", "collection", "key", "merge")}
+        given = {name: value for name, value in given.items() if value is not None}
+        for name, value in _converted_options(job, overrides.options).items():
+            given[name] = _located(value, overrides.folders.get(f"options.{name}"))
+        vars(job).update(given)
+        if job is not found:
+            type(job).__init__(job)  # After the options are set, so that it can use them.
+            vars(job).update(given)
+        job.name = job.name or type(job).__name__.lower()
+        job.collection = job.collection or job.name
+        return job
+
+    def _source_hash(self, job: Job) -> str:
+        if self._spec.file:
+            return hashlib.sha256(self._spec.source).hexdigest()
+        module = type(job).__module__
+        files = getattr(job, "_source_files", None)
+        if files is None and not module.startswith("pipeline.") and module != "__main__":
+            files = [getattr(sys.modules.get(module), "__file__", None) or ""]
+        if files is None and module == "__main__":
+            methods = (getattr(type(job), hook) for hook in job._hooks())
+            files = sorted(
+                {each.__code__.co_filename for each in methods if inspect.isfunction(each)}
+            )
+        texts = [Path(file).read_bytes() for file in files or () if Path(file).is_file()]
+        return hashlib.sha256(b"".join(texts)).hexdigest() if texts else ""
+
+
+def _run_file(spec: JobSpec) -> types.ModuleType:
+    # A job called, say, queue.py must not replace the module of that name.
+    name = spec.module.replace(".", "_")
+    if name in sys.modules or name in sys.stdlib_module_names:
+        name = f"_job_{name}"
+    module = sys.modules[name] = types.ModuleType(name)
+    module.__file__ = spec.file
+    exec(compile(spec.source, spec.file, "exec", dont_inherit=True), vars(module))
+    return module
+
+
+def _is_job(value: Any) -> bool:
+    return isinstance(value, Job) or (
+        isinstance(value, type) and issubclass(value, Job) and value is not Job
+    )
+
+
+def _only_job(jobs: dict[str, Any], module: types.ModuleType) -> Any:
+    instances = {name: job for name, job in jobs.items() if isinstance(job, Job)}
+    own = instances or {
+        name: job for name, job in jobs.items() if job.__module__ == module.__name__
+    }
+    if len(own) == 1:
+        return next(iter(own.values()))
+    if not own:
+        raise UsageError(
+            f"{module.__file__} defines no job. Subclass pipeline.Job there, "
+            "or assign job = Job.from_functions(...)."
+        )
+    raise UsageError(
+        f"{module.__file__} defines several jobs: {', '.join(own)}. "
+        f"Name one, as in --job {module.__file__}:{next(iter(own))}"
+    )
+
+
+def _option_types(job: Job) -> dict[str, Any]:
+    kinds: dict[str, Any] = {}
+    for owner in reversed(type(job).__mro__):
+        for name, kind in inspect.get_annotations(owner).items():
+            kinds[name] = _resolved(kind, owner) if isinstance(kind, str) else kind
+    if job._writes_raw:  # from_functions has no class body: its keywords are its options.
+        kinds |= {name: Any for name in vars(job) if name not in HOOKS}
+    return {
+        name: kind
+        for name, kind in kinds.items()
+        if name not in _OWN
+        and not name.startswith("_")
+        and typing.ClassVar not in (kind, typing.get_origin(kind))
+    }
+
+
+def _resolved(annotation: str, owner: type) -> Any:
+    try:
+        return eval(annotation, getattr(sys.modules.get(owner.__module__), "__dict__", {}))
+    except (NameError, AttributeError):  # Imported for type checkers only.
+        return Any
+
+
+def _converted_options(job: Job, given: dict[str, Any]) -> dict[str, Any]:
+    kinds = _option_types(job)
+    converted = {}
+    for name, value in given.items():
+        if name not in kinds:
+            raise UsageError(f"The job has no option {name!r}. {suggestion(name, kinds)}")
+        try:
+            converted[name] = convert(value, kinds[name])
+        except msgspec.ValidationError as error:
+            choices = (
+                typing.get_args(kinds[name]) if typing.get_origin(kinds[name]) is Literal else ()
+            )
+            hint = f" Choose from: {', '.join(map(str, choices))}." if choices else ""
+            raise UsageError(
+                f"Wrong value {value!r} for the option {name}: {error}.{hint}"
+            ) from None
+        except TypeError:  # An annotation that cannot be checked.
+            converted[name] = convert(value, Any) if isinstance(value, Typed) else value
+    return converted
+
+
+def _located(value: Any, folder: str | None) -> Any:
+    """A path in the config file is relative to that file. Text is a path if it starts like one."""
+    if folder and isinstance(value, Path):
+        return folder / value.expanduser()
+    if folder and isinstance(value, str) and value.startswith(("./", "../")):
+        return str(Path(folder, value))
+    return value
+
+
+def _own_attribute(job: Job, name: str, kind: Any) -> Any:
+    try:
+        return msgspec.convert(getattr(job, name), kind)
+    except msgspec.ValidationError as error:
+        raise UsageError(f"The job's {name} cannot be {getattr(job, name)!r}: {error}.") from None

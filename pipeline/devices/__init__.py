@@ -1,1 +1,0 @@
-"""Finding devices, and the thin layer that each framework needs on them."""

@@ -1,1 +1,0 @@
-"""The supervisor: it starts workers, hands out chunks, replays and sizes."""

@@ -1,0 +1,1 @@
+"""The MongoDB server in the state folder."""

@@ -1,0 +1,244 @@
+"""The Ray engine's pool. Ray places the actors, reports their loss, and carries the chunks.
+
+The input stage stays on this host, where the files are.
+"""
+
+import contextlib
+import logging
+import os
+import select
+import time
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from pipeline.core.errors import CannotFinish, UsageError
+from pipeline.core.log import amount
+from pipeline.core.settings import Settings
+from pipeline.definition.spec import JobInfo, JobSpec
+from pipeline.host.gpus import Inventory
+from pipeline.host.limits import Limit, usable_cores
+from pipeline.pools.local import LocalPool
+from pipeline.pools.relay import Relay, Stop
+from pipeline.pools.resources import Resources, memory_limit
+from pipeline.protocol.messages import Device, Died, Done, Lost, Ready, Role, Task
+
+_IDLE_CALL_SECONDS = 2.0
+_SHIPPED_BYTES = 64 * 2**20
+_SLIVER = 0.01  # Of a core.
+
+
+class _Remote:
+    """A worker in an actor. The actor outlives it, as it owns the chunks that the worker made."""
+
+    def __init__(self, actor: Any, role: Role) -> None:
+        self.actor, self.role = actor, role
+        self.outbox: list[Any] = [role]
+        self.calls: deque[Any] = deque()
+        self.called_at = 0.0
+        self.tasks: set[int] = set()
+        self.ready = self.answered = self.stopping = False
+
+
+class RayPool:
+    elastic = False
+    _open = 0  # A daemon has two while it reloads.
+
+    def __init__(self, settings: Settings, spec: JobSpec) -> None:
+        self._settings = settings
+        self._local = LocalPool(settings, spec)
+        self._workers: list[_Remote] = []
+        self._spare: dict[tuple[str, bool], list[Any]] = defaultdict(list)
+        self._unheard: list[tuple[Any, Any]] = []
+        self._wake = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        RayPool._open += 1
+        try:
+            self._connect()
+            self._modules = ray.put(_neighbours(spec) if settings.ray.address else {})
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def info(self) -> JobInfo | None:
+        return self._local.info
+
+    def resources(self, needs_device: bool) -> Resources:
+        total, nodes = ray.cluster_resources(), _nodes()
+        gpus = [
+            Device(f"GPU {n} of the cluster", f"ray-{n}") for n in range(int(total.get("GPU", 0)))
+        ]
+        cores = Limit(
+            max(1, int(total.get("CPU", 0))), f"the Ray cluster's {amount(nodes, 'node')}"
+        )
+        return Resources(
+            cores, memory_limit(self._settings), Inventory(gpus, "the cluster has no GPU"), nodes
+        )
+
+    def start(self, role: Role) -> Any:
+        if role.stage == "input":
+            return self._local.start(role)
+        spare = self._spare[_kind(role)]
+        self._workers.append(_Remote(spare.pop() if spare else self._new_actor(role), role))
+        return self._workers[-1]
+
+    def send(self, worker: Any, message: Any) -> None:
+        if not isinstance(worker, _Remote):
+            self._local.send(worker, message)
+            return
+        worker.outbox.append(message)
+        if isinstance(message, Task):
+            worker.tasks.add(message.id)
+
+    def stop(self, worker: Any, gently: bool = False) -> None:
+        if not isinstance(worker, _Remote):
+            self._local.stop(worker, gently)
+        elif worker.answered:
+            worker.stopping = True
+            worker.outbox.append(Stop(gently))
+        else:  # Ray has found no place for it yet.
+            ray.kill(worker.actor)
+            self._workers.remove(worker)
+            self._unheard.append((worker, Died("innocent", "")))
+
+    def wait(self, seconds: float) -> list[tuple[Any, Any]]:
+        for worker in self._workers:
+            self._call(worker)
+        select.select([self._local.fileno(), self._wake], [], [], 0 if self._unheard else seconds)
+        with contextlib.suppress(BlockingIOError):
+            os.eventfd_read(self._wake)
+        events, self._unheard = self._unheard, []
+        for child, message in self._local.wait(0):
+            if isinstance(message, Done) and message.payload:
+                message.payload = ray.put(self._local.pack(message.payload))
+            events.append((child, message))
+        for worker in list(self._workers):
+            events += [(worker, message) for message in self._answers(worker)]
+        return events
+
+    def rest(self) -> None:
+        self._local.rest()
+        self._end_spare_actors()
+
+    def close(self) -> None:
+        deadline = time.monotonic() + 15
+        while any(worker.stopping for worker in self._workers) and time.monotonic() < deadline:
+            self.wait(0.1)
+        self._end_spare_actors()
+        for worker in self._workers:
+            ray.kill(worker.actor)
+        self._local.close()
+        RayPool._open -= 1
+        if not RayPool._open:
+            ray.shutdown()
+        wake, self._wake = self._wake, -1
+        os.close(wake)
+
+    def _end_spare_actors(self) -> None:
+        """They still reserve their cores and GPUs."""
+        while self._spare:
+            for actor in self._spare.popitem()[1]:
+                ray.kill(actor)
+
+    def _connect(self) -> None:
+        address = self._settings.ray.address
+        if RayPool._open == 1:
+            if ray.is_initialized():
+                raise UsageError("This process already uses Ray. Call ray.shutdown() first.")
+            os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+            own = {"include_dashboard": False, "num_cpus": usable_cores().value}
+            try:
+                # "local", since with no address Ray would join any cluster that it finds.
+                ray.init(
+                    address or "local", logging_level=logging.ERROR, **({} if address else own)
+                )
+            except Exception as error:
+                raise CannotFinish(
+                    f"Cannot reach Ray at {address or 'this host'}: {error}"
+                ) from None
+        if _nodes() > 1 and self._settings.mongo.uri in (None, "private"):
+            raise UsageError(
+                f"The cluster has {_nodes()} nodes, and the private MongoDB can serve only this "
+                "one. Pass --uri with a server that every node can reach."
+            )
+
+    def _new_actor(self, role: Role) -> Any:
+        stage, on_gpu = _kind(role)
+        options = {
+            # Only the pool reserves cores, so the other stages find a place on any cluster.
+            "num_cpus": self._cores_to_reserve() if stage == "preprocess" else 0,
+            "num_gpus": int(on_gpu),
+            "scheduling_strategy": "SPREAD",
+        }
+        return ray.remote(Relay).options(**options).remote(self._modules)
+
+    def _cores_to_reserve(self) -> float:
+        if siblings := sum(worker.role.stage == "preprocess" for worker in self._workers):
+            # Workers beyond the cluster's cores, which only a setting asks for, would wait forever.
+            return int(siblings < ray.cluster_resources().get("CPU", 0))
+        # The first must start even on a full cluster. A sliver keeps the others off its core.
+        return _SLIVER if ray.available_resources().get("CPU", 0) >= _SLIVER else 0
+
+    def _call(self, worker: _Remote) -> None:
+        expecting = bool(worker.tasks) or not worker.ready or worker.stopping
+        due = expecting or time.monotonic() - worker.called_at > _IDLE_CALL_SECONDS
+        if worker.outbox or (due and not worker.calls):
+            call = worker.actor.exchange.remote(worker.outbox, expecting).future()
+            call.add_done_callback(self._awaken)
+            worker.calls.append(call)
+            worker.outbox, worker.called_at = [], time.monotonic()
+
+    def _awaken(self, _: object) -> None:
+        with contextlib.suppress(OSError, ValueError):
+            os.eventfd_write(self._wake, 1)
+
+    def _answers(self, worker: _Remote) -> Iterator[Any]:
+        while worker.calls and worker.calls[0].done():
+            try:
+                messages = worker.calls.popleft().result()
+                worker.answered = True
+            except ray.exceptions.RayTaskError as error:
+                raise CannotFinish(f"A Ray worker failed: {error}") from None
+            except ray.exceptions.RayError as error:
+                messages = [_lost_actor(worker, error)]
+            for message in messages:
+                worker.ready = worker.ready or isinstance(message, Ready)
+                if isinstance(message, Done | Lost):
+                    worker.tasks.discard(message.task)
+                yield message
+                if isinstance(message, Died):
+                    self._workers.remove(worker)
+                    if worker.answered:
+                        self._spare[_kind(worker.role)].append(worker.actor)
+                    return
+
+
+def _lost_actor(worker: _Remote, error: Exception) -> Died:
+    ray.kill(worker.actor)
+    worker.answered = False
+    reason = f"Ray lost its actor, or its node: {' '.join(str(error).split())[:300]}"
+    # Ray's memory monitor kills whole actors, so a record is not beyond suspicion.
+    return Died("killed", reason, running=dict.fromkeys(worker.tasks), alone=False)
+
+
+def _kind(role: Role) -> tuple[str, bool]:
+    return role.stage, bool(role.device and role.device.uuid)
+
+
+def _nodes() -> int:
+    return sum(node["Alive"] for node in ray.nodes())
+
+
+def _neighbours(spec: JobSpec) -> dict[str, bytes]:
+    """The modules and packages beside the job, by their relative paths."""
+    modules: dict[str, bytes] = {}
+    for root in map(Path, spec.search_path[:1]):
+        packages = [marker.parent for marker in root.glob("*/__init__.py")]
+        for file in (*root.glob("*.py"), *(each for one in packages for each in one.rglob("*.py"))):
+            modules[str(file.relative_to(root))] = file.read_bytes()
+    if sum(map(len, modules.values())) > _SHIPPED_BYTES:
+        raise UsageError("Over 64 MiB of Python lies beside the job. Give it a folder of its own.")
+    return modules

@@ -1,0 +1,318 @@
+"""The local engine's pool: processes on this host, with chunks in shared memory."""
+
+import contextlib
+import os
+import select
+import socket
+import time
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from pipeline.core import log
+from pipeline.core.errors import CannotFinish, UsageError
+from pipeline.core.settings import Settings
+from pipeline.definition.spec import JobInfo, JobSpec
+from pipeline.host import arena, launch, processes, slabs
+from pipeline.host.gpus import find_gpus
+from pipeline.policy.memory import relieve
+from pipeline.pools.child import Child
+from pipeline.pools.resources import Resources, local_resources, memory_limit
+from pipeline.protocol.messages import (
+    Described,
+    Died,
+    Done,
+    Fatal,
+    Payload,
+    Poisoned,
+    Ready,
+    Role,
+    Task,
+    Usage,
+    Waiting,
+)
+
+_EXAMINE_SECONDS = 0.1
+_GENTLE_SECONDS = 10
+_TEMPLATE_DEATHS = 5
+
+
+class Held(NamedTuple):
+    """A chunk in the arena. Its slabs are reused once nothing refers to it."""
+
+    payload: Payload
+    leases: tuple[slabs.Lease, ...]
+
+
+def describe_job(settings: Settings, spec: JobSpec) -> JobInfo:
+    """Import the job in a process of its own, and return what it says about itself."""
+    with contextlib.closing(LocalPool(settings, spec)) as pool:
+        while pool.info is None:
+            pool.wait(_EXAMINE_SECONDS)
+        return pool.info
+
+
+class LocalPool:
+    elastic = True
+
+    def __init__(self, settings: Settings, spec: JobSpec | None) -> None:
+        """Without a spec there is no template, and every worker starts fresh."""
+        if launch.INSIDE_WORKER in os.environ:
+            raise UsageError(
+                "A job's module started a pipeline while a worker was importing it. Put that "
+                'call under `if __name__ == "__main__":`.'
+            )
+        processes.allow_many_open_files()
+        self._settings, self._spec = settings, spec
+        self._memory_limit = memory_limit(settings).value
+        early = launch.take_early_template()
+        descriptor = early.arena if early else launch.create_arena()
+        self._slabs = slabs.Slabs(descriptor, spare_limit=self._memory_limit // 16)
+        self._poller = select.epoll()
+        self._watched: dict[int, Child] = {}
+        self._children: list[Child] = []
+        self._template: Child | None = None
+        self._template_deaths = 0
+        self._requests: socket.socket | None = None
+        self._forkable = False
+        self._gpu_for_import = ""
+        self._examined_at = 0.0
+        self._leaving: dict[Child, float] = {}
+        self.info: JobInfo | None = None
+        if spec:
+            self._start_template(early)
+
+    def resources(self, needs_device: bool) -> Resources:
+        return local_resources(self._settings, needs_device)
+
+    def start(self, role: Role) -> Child:
+        gpu = role.device.uuid if role.device else ""
+        ties, popen, inherited_bytes = launch.Ties(), None, 0
+        if self._forkable and not gpu:
+            inherited_bytes = (self._template or self._start_template()).footprint.now
+            self._ask_template(0, ties.theirs)
+            ties.handed_over()
+        else:
+            threads = role.cores if role.device and not gpu else 1
+            shared, visible = [self._slabs.descriptor], gpu or self._gpu_for_import
+            popen = launch.spawn("pipeline.workers.worker", ties, shared, visible, threads)
+        child = self._adopt(Child(role.stage, ties, popen))
+        child.inherited_bytes = inherited_bytes
+        self.send(child, role)
+        return child
+
+    def send(self, worker: Child, message: Any) -> None:
+        if isinstance(message, Task):
+            lease = self._slabs.lease(worker.stage, worker.pid)
+            worker.leases[message.id] = lease, message.payload
+            payload = (
+                message.payload.payload if isinstance(message.payload, Held) else message.payload
+            )
+            message = replace(message, payload=payload, slab=lease.number)
+        worker.channel.send(message)
+        if worker.channel.unsent and worker.channel.fileno() in self._watched:
+            self._poller.modify(worker.channel, select.EPOLLIN | select.EPOLLOUT)
+
+    def stop(self, worker: Child, gently: bool = False) -> None:
+        if gently and worker.ready and not worker.sentence:
+            worker.sentence = "innocent", "", ""
+            worker.channel.send(None)
+            self._leaving[worker] = time.monotonic() + _GENTLE_SECONDS
+        else:
+            worker.kill("innocent", "")
+
+    def wait(self, seconds: float) -> list[tuple[Child, Any]]:
+        events: list[tuple[Child, Any]] = []
+        for descriptor, flags in self._poller.poll(seconds):
+            if (child := self._watched.get(descriptor)) is None:
+                continue
+            if flags & select.EPOLLOUT:
+                child.channel.flush()
+                if not child.channel.unsent:
+                    self._poller.modify(descriptor, select.EPOLLIN)
+            self._hear(child, events, ended=descriptor == child.pidfd)
+        if (now := time.monotonic()) - self._examined_at > _EXAMINE_SECONDS:
+            self._examined_at = now
+            self._examine(now, events)
+        return events
+
+    def fileno(self) -> int:
+        """Readable when `wait` has something to report."""
+        return self._poller.fileno()
+
+    def hold(self, value: Any) -> Held:
+        """Put a chunk into the arena from this process."""
+        lease = self._slabs.lease("supervisor")
+        payload = arena.put(self._slabs.descriptor, lease.number, value)
+        self._slabs.filled(payload)
+        return Held(payload, (lease,))
+
+    def open(self, held: Held) -> arena.Opened:
+        return arena.Opened(self._slabs.descriptor, held.payload)
+
+    def pack(self, held: Held) -> list[bytes]:
+        """A chunk's bytes, to go to another host: its pickle and then its arrays."""
+        extents = held.payload.pickle, *held.payload.buffers
+        return [arena.read(self._slabs.descriptor, *extent) for extent in extents]
+
+    def unpack(self, pieces: list[bytes]) -> Held:
+        lease = self._slabs.lease("supervisor")
+        payload = arena.put_pieces(self._slabs.descriptor, lease.number, pieces)
+        self._slabs.filled(payload)
+        return Held(payload, (lease,))
+
+    def rest(self) -> None:
+        self._slabs.trim()
+
+    def close(self) -> None:
+        self._spec = None
+        for last_round in (False, True):  # The template goes last, since it reaps the others.
+            doomed = [each for each in self._children if last_round or each is not self._template]
+            for child in doomed:
+                if child not in self._leaving:
+                    child.kill("innocent", "")
+            deadline = time.monotonic() + _GENTLE_SECONDS + 1
+            while any(each.pid and each in self._children for each in doomed):
+                if time.monotonic() > deadline:
+                    break
+                self.wait(0.05)
+        for child in self._children:
+            child.bury()
+        self._poller.close()
+        self._slabs.close()
+
+    def _start_template(self, early: launch.Template | None = None) -> Child:
+        started = early or launch.start_template(self._slabs.descriptor, self._gpu_for_import)
+        self._requests = started.requests
+        self._template = child = self._adopt(Child("template", started.ties, started.popen))
+        self.send(child, self._spec)
+        return child
+
+    def _ask_template(self, pid: int, descriptors: list[int]) -> None:
+        if self._requests:
+            with contextlib.suppress(OSError):  # The child's channel then ends, and that is seen.
+                flags = socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL
+                socket.send_fds(self._requests, [processes.REQUEST.pack(pid)], descriptors, flags)
+
+    def _adopt(self, child: Child) -> Child:
+        self._children.append(child)
+        self._watch(child.channel.fileno(), child)
+        if child.popen:
+            self._found(child, child.popen.pid)
+        return child
+
+    def _found(self, child: Child, pid: int) -> None:
+        if not child.pid:
+            with contextlib.suppress(ProcessLookupError):
+                child.pidfd, child.pid = os.pidfd_open(pid), pid
+                self._watch(child.pidfd, child)
+                if child.sentence:
+                    child.kill(*child.sentence)
+
+    def _watch(self, descriptor: int, child: Child) -> None:
+        self._watched[descriptor] = child
+        self._poller.register(descriptor, select.EPOLLIN)
+
+    def _unwatch(self, descriptor: int) -> None:
+        if self._watched.pop(descriptor, None):
+            self._poller.unregister(descriptor)
+
+    def _hear(self, child: Child, events: list[tuple[Child, Any]], ended: bool) -> None:
+        messages = [self._noted(child, message) for message in child.channel.receive()]
+        if child.channel.ended:
+            self._unwatch(child.channel.fileno())
+        if ended or (child.channel.ended and not child.pid):
+            self._unwatch(child.channel.fileno())
+            self._unwatch(child.pidfd)
+            self._children.remove(child)
+            self._leaving.pop(child, None)
+            messages.append(child.bury())
+            if child.pid and not child.popen:
+                self._ask_template(child.pid, [])
+        for message in filter(None, messages):
+            if child.stage == "template":
+                self._from_template(child, message)
+            else:
+                events.append((child, message))
+
+    def _noted(self, child: Child, message: Any) -> Any:
+        """Take what is the pool's business from a message. Returns it if it concerns others."""
+        match message:
+            case int():
+                self._found(child, message)
+                return None
+            case Ready() | Described():
+                child.reached("ready")
+            case Waiting():
+                child.waiting = bool(message.reason)
+            case Poisoned():
+                child.sentence = "crashed", message.error, message.traceback
+                return None
+            case Done():
+                child.reached("warm")
+                lease, source = child.leases.pop(message.task)
+                if payload := message.payload:
+                    self._slabs.filled(payload)
+                    used = {offset // arena.SLAB_BYTES for offset, _ in payload.buffers}
+                    shared = (each for each in getattr(source, "leases", ()) if each.number in used)
+                    message.payload = Held(payload, (lease, *shared))
+        return message
+
+    def _from_template(self, child: Child, message: Any) -> None:
+        if isinstance(message, Died) and child is self._template:
+            assert self._requests is not None
+            self._requests.close()
+            self._template = self._requests = None
+        if self._spec is None:
+            return
+        match message:
+            case Described():
+                self._template_deaths = 0
+                self.info = self.info or message.info
+                self._forkable = message.forkable and not self._gpu_for_import
+                if not self._forkable:
+                    child.kill("innocent", "")
+            case Fatal() if not self._needs_gpu_to_import(str(message.error)):
+                raise message.error
+            case Died() if not child.ready:
+                self._template_deaths += 1
+                if message.cause in ("crashed", "hung") and not self._gpu_for_import:
+                    raise UsageError(
+                        f"Cannot import {self._spec.label}: {message.error}.\n{message.traceback}"
+                    )
+                if self._template_deaths > _TEMPLATE_DEATHS:
+                    raise CannotFinish(f"Cannot import {self._spec.label}: {message.error}.")
+                if self.info is None:
+                    self._start_template()
+
+    def _needs_gpu_to_import(self, error: str) -> bool:
+        if self._gpu_for_import or not ("CUDA" in error or "GPU" in error):
+            return False
+        if gpus := find_gpus().gpus:
+            self._gpu_for_import = gpus[0].uuid
+            log.warn(
+                "the job uses the GPU as it is imported, so every worker will hold that memory. "
+                "Load the model in load_model, or on first use, to avoid that."
+            )
+        return bool(gpus)
+
+    def _examine(self, now: float, events: list[tuple[Child, Any]]) -> None:
+        for child, deadline in self._leaving.items():
+            if now > deadline:
+                child.kill("innocent", "")
+        for child in self._children:
+            child.examine(self._settings.limits, now)
+        workers = [each for each in self._children if each.ready and each is not self._template]
+        living = [each for each in workers if not each.sentence]
+        shared = self._slabs.used_bytes() + (self._template.footprint.now if self._template else 0)
+        chosen, action = relieve(
+            [each.footprint for each in living], shared, self._memory_limit
+        ) or (-1, "")
+        for number, child in enumerate(living):
+            if number == chosen and action == "kill":
+                child.kill(
+                    "memory",
+                    f"it took {log.size(child.footprint.now)} of memory, and limits.memory_bytes "
+                    f"allows all workers {log.size(self._memory_limit)}",
+                )
+            events.append((child, Usage(child.cpu_seconds, child.footprint.now, number == chosen)))

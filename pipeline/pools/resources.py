@@ -1,0 +1,38 @@
+"""What a pool has to work with."""
+
+from msgspec import Struct
+
+from pipeline.core.log import size
+from pipeline.core.settings import Settings
+from pipeline.host import gpus
+from pipeline.host.limits import Limit, usable_cores, usable_memory
+from pipeline.policy.budget import first_batch_items
+from pipeline.protocol.messages import Device
+
+
+class Resources(Struct, frozen=True):
+    cores: Limit
+    memory: Limit
+    inventory: gpus.Inventory
+    hosts: int = 1
+
+
+def memory_limit(settings: Settings) -> Limit:
+    if isinstance(settings.limits.memory_bytes, int):
+        return Limit(settings.limits.memory_bytes, "set by limits.memory_bytes")
+    usable = usable_memory()
+    return Limit(int(0.8 * usable.value), f"80% of {usable.reason}")
+
+
+def local_resources(settings: Settings, needs_device: bool) -> Resources:
+    look = needs_device and settings.device.use != "cpu"
+    unasked = "device.use is cpu" if needs_device else "the job has no infer hook"
+    inventory = gpus.find_gpus() if look else gpus.Inventory([], unasked)
+    return Resources(usable_cores(), memory_limit(settings), inventory)
+
+
+def first_batch(settings: Settings, device: Device) -> Limit:
+    if isinstance(settings.device.batch_size, int):
+        return Limit(settings.device.batch_size, "set by device.batch_size")
+    start = f"from {size(device.free_bytes)} free" if device.uuid else "small, as suits a CPU"
+    return Limit(first_batch_items(device.free_bytes), f"{start}; it grows while throughput does")

@@ -1,0 +1,69 @@
+"""A run that starts its own workers and ends them afterwards."""
+
+import contextlib
+import sqlite3
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from msgspec.structs import replace
+
+from pipeline.core.config import job_settings
+from pipeline.core.errors import PipelineError, UsageError
+from pipeline.core.settings import Settings
+from pipeline.core.summary import Summary
+from pipeline.definition.spec import JobSpec
+from pipeline.runs.run import Run
+from pipeline.runs.session import Session
+from pipeline.state.folder import StateFolder, explaining_disks
+from pipeline.state.ledger import Ledger, Request
+from pipeline.state.presence import Presence
+
+INTERRUPTED = 130
+
+
+def run_once(
+    settings: Settings,
+    spec: JobSpec,
+    request: Request,
+    records: Iterable[Any] | None = None,
+    watch: Callable[[Run], None] = lambda run: None,
+) -> Summary:
+    started = time.monotonic()
+    with explaining_disks(settings.state_dir), contextlib.ExitStack() as stack:
+        claims = stack.enter_context(contextlib.ExitStack())  # Released after the workers are gone.
+        session = stack.enter_context(Session(settings, spec))
+        state = StateFolder(settings.state_dir)
+        ledger = claims.enter_context(contextlib.closing(Ledger(state)))
+        session.start_server()
+        for _ in session.importing():
+            pass
+        presence = claims.enter_context(
+            contextlib.closing(Presence(state, settings, session.info, "run"))
+        )
+        session.supervise()
+        session.announce()
+
+        ledger.close_interrupted_runs(presence.target)
+        if request.target not in (None, presence.target):
+            raise UsageError(
+                "Those failures are of another job, collection or server. Give retry the same "
+                "--job, --collection and --uri as their run had."
+            )
+        request = replace(request, input=settings.input, settings=job_settings(settings))
+        number = ledger.add("run", request)
+        ledger.start(number, presence.target)
+        run = Run(session, ledger, presence, ledger.get(number), records)
+        run.report.started = started
+        try:
+            for _ in run.steps():
+                watch(run)
+        except BaseException as error:
+            status = error.exit_status if isinstance(error, PipelineError) else INTERRUPTED
+            with contextlib.suppress(sqlite3.Error):
+                ledger.save_progress(number, run.summary)
+                ledger.finish(number, "failed", status, str(error) or "It was interrupted.")
+            raise
+        ledger.save_progress(number, run.summary)
+        ledger.finish(number, "done", int(run.summary.failed > 0))
+        return run.summary

@@ -1,0 +1,191 @@
+"""`pipeline try`: the hooks on a few records, in this process, with nothing written."""
+
+import bdb
+import contextlib
+import itertools
+import os
+import tempfile
+import time
+from collections.abc import Callable, Generator
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct, field
+
+from pipeline.core import log
+from pipeline.core.errors import CannotFinish, PipelineError, describe, user_traceback
+from pipeline.core.settings import Settings
+from pipeline.definition.loading import LoadedJob
+from pipeline.definition.shipping import unship
+from pipeline.definition.spec import JobSpec
+from pipeline.host import gpus
+from pipeline.inputs import sources
+from pipeline.inputs.files import read_records
+from pipeline.inputs.records import checked
+from pipeline.mongo.client import as_fatal, brief, connect, is_outage
+from pipeline.mongo.documents import Documents
+from pipeline.mongo.join import take_tallies
+from pipeline.pools.resources import local_resources
+from pipeline.protocol.orders import Source
+from pipeline.records.chunk import Parts
+from pipeline.records.codec import canonical
+from pipeline.records.identity import key_maker
+from pipeline.runs.session import mongo_settings
+from pipeline.workers.assignment import pickled
+from pipeline.workers.attempts import one_each
+from pipeline.workers.preprocess import as_value
+from pipeline.workers.runtimes.base import Runtime
+from pipeline.workers.runtimes.frameworks import imported_runtimes
+
+
+class Step(Struct):
+    stage: str
+    seconds: float
+    output: Any = None  # Parts() if the record was dropped.
+    error: str | None = None
+    traceback: str = ""
+
+
+class Tried(Struct):
+    file: str
+    line: int
+    key: Any = None
+    steps: list[Step] = field(default_factory=list)
+
+
+def try_job(
+    settings: Settings, spec: JobSpec, inputs: list[Source], limit: int
+) -> Generator[Tried, None, None]:
+    with contextlib.ExitStack() as stack:
+        trial = _Trial(settings, spec, stack)
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        files = (
+            sources.copy(each, scratch / "stream") if sources.is_stream(each) else each
+            for each in inputs
+        )
+        records = (
+            (source, numbered)
+            for source in files
+            for numbered in read_records(
+                source, settings.input, settings.limits.record_bytes, log.warn
+            )
+        )
+        for source, (line, raw) in itertools.islice(records, limit):
+            yield trial.record(source, line, raw)
+    for label, (asked, matched, hint) in take_tallies().items():
+        if asked and not matched:
+            log.warn(f"nothing matched in the join of {label}. {hint}")
+
+
+class _Trial:
+    def __init__(self, settings: Settings, spec: JobSpec, stack: contextlib.ExitStack) -> None:
+        os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+        loaded = LoadedJob(spec)
+        self._job = job = loaded.instance()
+        self._info = info = loaded.info(job)
+        self._db: Any = None
+        if "setup_db" in info.hooks or ("lookup" in info.hooks and not info.writes_raw):
+            self._db = connect(stack.enter_context(mongo_settings(settings)))
+            stack.callback(self._db.client.close)
+            self._must("setup_db failed", lambda: job.setup_db(self._db))
+        self._must("The job would not start", job._prepare)
+        if "infer" in info.hooks:
+            self._must("The model would not load", lambda: self._load_model(settings, stack))
+
+    def record(self, source: Source, line: int, raw: Any) -> Tried:
+        job, info, tried = self._job, self._info, Tried(source.name, line)
+        job._folder = source.folder
+
+        def identify(raw: Any) -> Any:
+            record = checked(raw)[0]
+            tried.key = key_maker(info.key)(record, canonical(record))
+            return record
+
+        hooks: dict[str, Callable[[Any], Any]] = {
+            "input": identify,
+            "preprocess": self._preprocess,
+            "lookup": lambda value: _on_items(
+                value, "lookup", lambda items: job.lookup(self._db, items)
+            ),
+            "infer": lambda value: _on_items(value, "infer", self._infer),
+            "write": lambda value: self._storable(value, tried.key),
+        }
+        value = raw
+        for stage in ("input", *info.stages, "write"):
+            started = time.perf_counter()
+            try:
+                value = hooks[stage](value)
+                seconds = time.perf_counter() - started
+                # A copy, since the next hook may change it, and to find what cannot be pickled.
+                tried.steps.append(Step(stage, seconds, unship(pickled(value))))
+            except (Exception, SystemExit) as error:
+                self._raise_if_not_the_records(error)
+                seconds = time.perf_counter() - started
+                tried.steps.append(
+                    Step(stage, seconds, None, describe(error), user_traceback(error))
+                )
+                break
+            if type(value) is Parts and not value:
+                break
+        return tried
+
+    def _preprocess(self, record: Any) -> Any:
+        if "preprocess_batch" in self._info.hooks:
+            return as_value(
+                one_each("preprocess_batch", self._job.preprocess_batch([record]), 1)[0]
+            )
+        return as_value(self._job.preprocess(record))
+
+    def _infer(self, items: list[Any]) -> Any:
+        for item in items:
+            self._job.length(item)
+        return self._job.infer(items)
+
+    def _storable(self, value: Any, key: Any) -> Any:
+        if not self._info.custom_write:
+            results = value if type(value) is Parts else [value]
+            for number, result in enumerate(results):
+                part = (number, len(value)) if type(value) is Parts else None
+                Documents(self._info).prepare(result, key, b"", None, part)
+        return None
+
+    def _load_model(self, settings: Settings, stack: contextlib.ExitStack) -> None:
+        inventory = local_resources(settings, needs_device=True).inventory
+        device = gpus.choose(settings.device.use, inventory)[0]
+        os.environ["CUDA_VISIBLE_DEVICES"] = device.uuid
+        reasons = [each.unusable() for each in imported_runtimes(True, 1.0, False) if device.uuid]
+        if reasons and all(reasons):
+            log.warn(f"{device.label} IS NOT BEING USED: {reasons[0]}.")
+            device = gpus.CPU
+        started = time.perf_counter()
+        model = self._job.load_model("cuda:0" if device.uuid else "cpu")
+        if model is not None:
+            self._job.model = model
+        log.say(f"load_model took {time.perf_counter() - started:.1f} s on {device.label}.")
+        for runtime in imported_runtimes(False, 1.0, False) or [Runtime(False, 1.0)]:
+            stack.enter_context(runtime.lane())
+
+    def _must(self, what: str, action: Callable[[], None]) -> None:
+        try:
+            action()
+        except (Exception, SystemExit) as error:
+            self._raise_if_not_the_records(error)
+            raise CannotFinish(f"{what}: {describe(error)}\n{user_traceback(error)}") from None
+
+    @staticmethod
+    def _raise_if_not_the_records(error: BaseException) -> None:
+        if isinstance(error, bdb.BdbQuit):
+            raise KeyboardInterrupt from None
+        if is_outage(error):
+            raise CannotFinish(
+                f"MongoDB is unreachable: {brief(error)}. Check mongo.uri."
+            ) from None
+        fatal: PipelineError | None = as_fatal(error)
+        if fatal:
+            raise fatal from None
+
+
+def _on_items(value: Any, name: str, hook: Callable[[list[Any]], Any]) -> Any:
+    items = list(value) if type(value) is Parts else [value]
+    returned = one_each(name, hook(items), len(value) if type(value) is Parts else 1)
+    return Parts(returned) if type(value) is Parts else returned[0]

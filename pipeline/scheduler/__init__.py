@@ -1,0 +1,1 @@
+"""Moves the feeds' chunks through the stages."""

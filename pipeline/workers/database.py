@@ -1,0 +1,99 @@
+"""MongoDB for a stage: an outage is waited out, and is never taken for a record's hang."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable
+from functools import cached_property
+from typing import TypeVar
+
+from pymongo import errors
+
+from pipeline.mongo.client import Db, brief, connect, durable, is_outage
+from pipeline.protocol.messages import Waiting
+from pipeline.workers.context import Context
+
+T = TypeVar("T")
+
+_OWN_CALL_MS = 120_000
+_TRIES_WHILE_SERVER_IS_WELL = 5
+_NO_SERVER = errors.ServerSelectionTimeoutError, errors.NotPrimaryError, errors.OperationFailure
+
+
+class Database:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._hooks_running: set[int] = set()
+        self._hook_started = threading.Event()
+        context.start_thread(self._watch)
+
+    @property
+    def own(self) -> Db:
+        """Like `for_hooks`, it may meet an outage, so use it inside `patiently`."""
+        return durable(self._own)
+
+    @property
+    def for_hooks(self) -> Db:
+        return durable(self._for_hooks)
+
+    @cached_property
+    def _own(self) -> Db:
+        return connect(self._context.settings.mongo, socketTimeoutMS=_OWN_CALL_MS)
+
+    @cached_property
+    def _for_hooks(self) -> Db:
+        """A hook's query may take as long as `limits.call_seconds` allows."""
+        return connect(self._context.settings.mongo)
+
+    def patiently(self, call: Callable[[], T], in_hook: bool = False) -> T:
+        """Repeat the call until no outage interrupts it. The supervisor limits the wait."""
+        thread, pause, own_faults = threading.get_ident(), 0.0, 0
+        try:
+            while True:
+                try:
+                    return call()
+                except errors.PyMongoError as error:
+                    if not is_outage(error):
+                        raise
+                    self._context.board.slot.clear()
+                    if in_hook and not isinstance(error, _NO_SERVER) and self._answers():
+                        own_faults += 1  # Such as a query that always outlasts its own timeout.
+                        if own_faults == _TRIES_WHILE_SERVER_IS_WELL:
+                            raise
+                    self._context.channel.send(Waiting(thread, f"MongoDB ({brief(error)})", True))
+                pause = min(2.0, 2 * pause + 0.05)
+                time.sleep(pause)
+        finally:
+            if pause:
+                self._context.channel.send(Waiting(thread))
+
+    def hook(self, call: Callable[[], T]) -> T:
+        """`patiently`, for the user's code."""
+        self._hooks_running.add(threading.get_ident())
+        self._hook_started.set()
+        try:
+            return self.patiently(call, in_hook=True)
+        finally:
+            self._hooks_running.discard(threading.get_ident())
+
+    def _answers(self) -> bool:
+        with contextlib.suppress(errors.OperationFailure):  # A refusal is an answer.
+            try:
+                self._for_hooks.command("ping")
+            except (errors.ConnectionFailure, errors.ConfigurationError):
+                return False
+        return True
+
+    def _watch(self) -> None:
+        board = self._context.board
+        while self._context.settings.mongo.uri and self._hook_started.wait():
+            self._hook_started.clear()
+            while self._hooks_running:
+                time.sleep(min(1.0, self._context.settings.limits.call_seconds / 4))
+                board.doubt(True)
+                started = time.monotonic()
+                if not self._answers() or time.monotonic() - started > 1:
+                    board.excuse()
+                    continue
+                board.doubt(False)
+            board.doubt(False)

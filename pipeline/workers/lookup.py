@@ -1,0 +1,39 @@
+"""The lookup stage: reader threads."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from pipeline.mongo.join import take_tallies
+from pipeline.protocol.messages import Done, Task
+from pipeline.workers.assignment import Assignment
+from pipeline.workers.attempts import Attempts, one_each
+from pipeline.workers.context import Context, Stage
+from pipeline.workers.database import Database
+
+
+class Lookup(Stage):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._database = Database(context)
+        self._attempts = Attempts(context)
+
+    def handle(self, task: Task) -> Done:
+        assignment = Assignment(self.context, task)
+        slot = self.context.board.slot
+
+        def attempt(group: Sequence[int]) -> None:
+            # from_functions brings its own client, so `pipeline.map` may have no server for it.
+            db: Any = None if self.info.writes_raw else self._database.for_hooks
+            slot.show(assignment.marks_of(group))
+            returned = self.job.lookup(db, assignment.take(group))
+            assignment.keep(group, one_each("lookup", returned, len(group)))
+
+        self._attempts.run(
+            range(len(assignment.items)),
+            lambda group: self._database.hook(lambda: attempt(group)),
+            assignment.fail,
+            task.careful,
+        )
+        done = assignment.send_on()
+        done.joins = take_tallies()
+        return done

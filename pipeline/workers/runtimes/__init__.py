@@ -1,0 +1,1 @@
+"""The thin layer that each framework needs on a device."""

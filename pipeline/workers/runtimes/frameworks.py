@@ -1,0 +1,30 @@
+"""Picks the runtime by what the job has imported, so that we import no framework ourselves."""
+
+import sys
+
+from pipeline.workers.runtimes.base import Runtime
+
+
+def imported_runtimes(on_gpu: bool, memory_fraction: float, stores: bool) -> list[Runtime]:
+    """One for each framework in use, the likeliest to run the model first."""
+    runtimes: list[Runtime] = []
+    # Once TensorFlow runs the model, a torch that merely works must not vouch for the GPU.
+    if sys.modules.get("torch") and (_torch_holds_gpu_memory() or not tensorflow_has_started()):
+        from pipeline.workers.runtimes.torch import TorchRuntime
+
+        runtimes.append(TorchRuntime(on_gpu, memory_fraction, as_arrays=stores))
+    if sys.modules.get("tensorflow"):
+        from pipeline.workers.runtimes.tensorflow import TensorFlowRuntime
+
+        runtimes.append(TensorFlowRuntime(on_gpu, memory_fraction))
+    return runtimes
+
+
+def _torch_holds_gpu_memory() -> bool:
+    cuda = sys.modules["torch"].cuda
+    return bool(cuda.is_initialized() and cuda.memory_allocated())
+
+
+def tensorflow_has_started() -> bool:
+    eager = sys.modules.get("tensorflow.python.eager.context")
+    return bool(eager and getattr(eager.context_safe(), "_initialized", False))

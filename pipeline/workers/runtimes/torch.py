@@ -1,0 +1,130 @@
+"""PyTorch: inference mode, a CUDA stream per lane, and pinned copies."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from pipeline.workers.runtimes.base import Fetch, Runtime, replace_leaves
+
+cuda: Any = torch.cuda
+
+
+class _Pending:
+    __slots__ = ("value",)
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+class TorchRuntime(Runtime):
+    def __init__(self, on_gpu: bool, memory_fraction: float, as_arrays: bool) -> None:
+        super().__init__(on_gpu, memory_fraction)
+        self._as_arrays = as_arrays
+        self._model_bytes = 0
+        self._last_turn: Any = None
+
+    def unusable(self) -> str | None:
+        if torch.version.cuda is None:
+            return f"torch {torch.__version__} is a build without CUDA. Install one with CUDA"
+        try:
+            torch.ones(1, device="cuda").add_(1).item()
+        except Exception as error:
+            if "out of memory" not in str(error):
+                return f"torch {torch.__version__} cannot start CUDA: {error}"
+        return None
+
+    def before_load(self) -> None:
+        if self.on_gpu:
+            # cuDNN's attention plans anew for each shape in each thread, and our shapes vary.
+            torch.backends.cuda.enable_cudnn_sdp(False)
+            if self.memory_fraction < 1:
+                cuda.set_per_process_memory_fraction(self.memory_fraction)
+
+    def after_load(self) -> None:
+        super().after_load()
+        if self.on_gpu:
+            cuda.synchronize()  # The lanes' streams do not wait for the weights to be copied.
+            self._model_bytes = cuda.memory_allocated()
+
+    def use_threads(self, count: int) -> None:
+        super().use_threads(count)
+        torch.set_num_threads(count)
+
+    @contextlib.contextmanager
+    def lane(self) -> Iterator[None]:
+        stream = cuda.stream(cuda.Stream()) if self.on_gpu else contextlib.nullcontext()
+        with super().lane(), stream:
+            yield
+
+    def before_infer(self, in_turn: bool) -> None:
+        if self.on_gpu and in_turn and self._last_turn is not None:
+            cuda.current_stream().wait_event(self._last_turn)
+
+    def collect(self, results: list[Any], snapshot: bool) -> Fetch:
+        groups: dict[tuple[Any, ...], list[_Pending]] = defaultdict(list)
+
+        def set_aside(tensor: torch.Tensor) -> _Pending:
+            pending = _Pending(tensor)
+            groups[tensor.device, tensor.dtype, tensor.shape].append(pending)
+            return pending
+
+        marked = replace_leaves(super().collect(results, snapshot)(), torch.Tensor, set_aside)
+        # One copy for all the tensors of a shape, not one for each record.
+        copies = [
+            self._to_host(torch.stack([each.value for each in group])) for group in groups.values()
+        ]
+        copied = self._record_event()
+
+        def fetch() -> list[Any]:
+            if copied is not None:
+                copied.synchronize()
+            for group, copy in zip(groups.values(), copies, strict=True):
+                for pending, row in zip(
+                    group, copy.numpy() if self._as_arrays else copy, strict=True
+                ):
+                    pending.value = row
+            return replace_leaves(marked, _Pending, lambda each: each.value) if groups else marked  # type: ignore[no-any-return]
+
+        return fetch
+
+    def settle(self) -> None:
+        if (event := self._record_event()) is not None:
+            event.synchronize()
+
+    def start_measuring(self) -> None:
+        if self.on_gpu:
+            cuda.reset_peak_memory_stats()
+
+    def peak_bytes(self) -> int:
+        if not self.on_gpu:
+            return 0
+        # What stays after a call is no batch's: workspaces, or a model loaded on first use.
+        self._model_bytes = cuda.memory_allocated()
+        return int(cuda.max_memory_allocated() - self._model_bytes)
+
+    def held_bytes(self) -> tuple[int, int]:
+        return (self._model_bytes, cuda.memory_reserved()) if self.on_gpu else (0, 0)
+
+    def release_cache(self) -> None:
+        if self.on_gpu:
+            cuda.empty_cache()
+
+    def _to_host(self, tensor: torch.Tensor) -> torch.Tensor:
+        tensor = tensor.detach()
+        if self._as_arrays and tensor.dtype is torch.bfloat16:
+            tensor = tensor.float()
+        if not tensor.is_cuda:
+            return tensor
+        pinned = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+        return pinned.copy_(tensor, non_blocking=True)
+
+    def _record_event(self) -> Any:
+        if not self.on_gpu:
+            return None
+        event = cuda.Event(blocking=True)  # Sleep while waiting: the pool needs the core.
+        event.record()
+        self._last_turn = event
+        return event

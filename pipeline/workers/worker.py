@@ -1,0 +1,73 @@
+"""A worker process from start to end, whether it was forked from the template or started fresh."""
+
+import faulthandler
+import gc
+import os
+import signal
+import sys
+from typing import NamedTuple, NoReturn
+
+from setproctitle import setproctitle
+
+from pipeline.definition.loading import LoadedJob
+from pipeline.host import processes
+from pipeline.host.board import Board
+from pipeline.host.channel import WorkerEnd
+from pipeline.protocol.messages import Ready, Role
+from pipeline.workers.context import Context, Stage
+from pipeline.workers.infer import Infer
+from pipeline.workers.input import Input
+from pipeline.workers.lookup import Lookup
+from pipeline.workers.preprocess import Preprocess
+from pipeline.workers.write import Write
+
+_STAGES: dict[str, type[Stage]] = {
+    "input": Input,
+    "preprocess": Preprocess,
+    "lookup": Lookup,
+    "infer": Infer,
+    "write": Write,
+}
+
+
+class Descriptors(NamedTuple):
+    channel: int
+    lifeline: int
+    board: int
+    arena: int
+
+
+def main() -> None:
+    serve(Descriptors(*map(int, sys.argv[1:5])), None)
+
+
+def settle_in(descriptors: Descriptors) -> WorkerEnd:
+    """Tie this process, and whatever it starts, to the supervisor's life."""
+    os.setpgid(0, 0)
+    processes.arm_lifeline(descriptors.lifeline, -os.getpid())
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, False)
+    signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # We are not the terminal's foreground group.
+    faulthandler.enable(descriptors.board)
+    faulthandler.register(processes.DUMP_SIGNAL, descriptors.board)
+    processes.allow_many_open_files()
+    processes.keep_freed_memory()
+    return WorkerEnd(descriptors.channel)
+
+
+def serve(descriptors: Descriptors, loaded: LoadedJob | None) -> NoReturn:
+    channel = settle_in(descriptors)
+    channel.send(os.getpid())
+    role: Role = channel.receive()
+    setproctitle(f"pipeline: {role.stage}")
+    processes.volunteer_for_memory_killer()
+    context = Context(role, channel, descriptors.arena, Board(descriptors.board))
+    with context.fatal_errors():
+        if role.spec is not None:
+            context.job = (loaded or LoadedJob(role.spec)).instance()
+        stage = _STAGES[role.stage](context)
+        gc.freeze()
+        channel.send(Ready())
+        while (message := channel.receive()) is not None:
+            stage.accept(message)
+    sys.exit()  # In the ordinary way, so that the files of a custom `write` are flushed.

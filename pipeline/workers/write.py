@@ -1,0 +1,63 @@
+"""The write stage."""
+
+from collections.abc import Sequence
+
+from pipeline.core.errors import describe, user_traceback
+from pipeline.definition.shipping import unship
+from pipeline.mongo.writer import Writer
+from pipeline.protocol.messages import Done, Task
+from pipeline.records.chunk import Chunk, Parts
+from pipeline.workers.assignment import Assignment
+from pipeline.workers.attempts import Attempts
+from pipeline.workers.context import Context, Stage
+from pipeline.workers.database import Database
+
+
+class Write(Stage):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._database = Database(context)
+        self._attempts = Attempts(context)
+        # In the main thread, which made whatever the job's import opened.
+        self.threaded = not self.info.serial_write
+
+    def handle(self, task: Task) -> Done:
+        assignment = Assignment(self.context, task)
+        chunk = assignment.whole_chunk()
+        self.context.board.slot.clear()
+        database = self._database
+        writer = Writer(database.patiently(lambda: database.own), self.info, database.patiently)
+        if self.info.custom_write:
+            self._call_hook(assignment)
+            self.context.board.slot.clear()
+            writer.mark_done(chunk.pick(assignment.survivors()))
+        else:
+            for index, error in writer.write(chunk).items():
+                assignment.fail_record(index, error)
+        survivors = assignment.survivors()
+        dropped = _count_dropped(chunk, survivors)
+        assignment.counts = {"stored": len(survivors) - dropped, "dropped": dropped}
+        return assignment.end_here()
+
+    def _call_hook(self, assignment: Assignment) -> None:
+        def attempt(indices: Sequence[int]) -> None:
+            positions = [at for index in indices for at in assignment.positions_of(index)]
+            db = self._database.for_hooks
+            self.context.board.slot.show(assignment.marks_of(positions))
+            documents = [unship(assignment.items[at]) for at in positions]
+            self.job.write(db, documents)
+
+        self._attempts.run(
+            list(dict.fromkeys(assignment.owners)),
+            lambda indices: self._database.hook(lambda: attempt(indices)),
+            lambda index, error: assignment.fail_record(
+                index, describe(error), user_traceback(error)
+            ),
+            assignment.task.careful,
+        )
+
+
+def _count_dropped(chunk: Chunk, indices: Sequence[int]) -> int:
+    if Parts not in map(type, chunk.values):
+        return 0
+    return sum(not chunk.values[index] for index in indices)

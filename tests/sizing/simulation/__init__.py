@@ -1,4 +1,0 @@
-"""Made-up hosts and devices, sized by the real `Sizer` and `Pace`.
-
-`python -m tests.sizing.simulation 300` prints the figures of docs/sizing.md.
-"""

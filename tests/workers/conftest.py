@@ -1,0 +1,1 @@
+from tests.jobs.conftest import project  # noqa: F401
