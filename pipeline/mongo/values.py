@@ -20,6 +20,7 @@ _FLOAT32_HEADER = b"\x27\x00"
 _FIRST_MEMBER = 10  # Of the array in {"": [...]}.
 _length_at = struct.Struct("<i").unpack_from
 _PLAIN = {str, int, float, bool, bytes, type(None)}
+_PANDAS_MISSING = {"NAType", "NaTType"}  # By name, since pandas is slow to import, or absent.
 
 
 class Encoder:
@@ -36,6 +37,8 @@ class Encoder:
         except RecursionError:
             raise BadRecord("The result is nested too deeply; MongoDB allows 100 levels.") from None
         except Exception as error:
+            if _holds_missing(document):  # bson takes NaT for a datetime, and fails on it.
+                return self.encode(self.storable(document))
             raise BadRecord(next(self._faults(document, ""), f"Cannot store: {error}")) from None
         if len(data) > DOCUMENT_BYTES:
             fields = document.get("$set", document)
@@ -70,6 +73,8 @@ class Encoder:
         return self._converted(value)
 
     def _converted(self, value: Any) -> Any:
+        if type(value).__name__ in _PANDAS_MISSING:
+            return None
         if isinstance(value, decimal.Decimal):
             return Decimal128(value)
         if isinstance(value, dt.date):
@@ -88,7 +93,7 @@ class Encoder:
             return Binary(
                 _FLOAT32_HEADER + array.astype("<f4", copy=False).tobytes(), VECTOR_SUBTYPE
             )
-        return array.tolist()
+        return self.storable(array.tolist()) if array.dtype.hasobject else array.tolist()
 
     def _alone(self, value: Any) -> bytes:
         return bson.encode({"": value}, False, self._options)
@@ -115,6 +120,12 @@ class Encoder:
                 f"Cannot store the field {path!r}: MongoDB has no type for "
                 f"{type(value).__name__}. Convert it to a list, a dict, a number or a string."
             )
+
+
+def _holds_missing(value: Any) -> bool:
+    if isinstance(value, Mapping | list | tuple):
+        return any(map(_holds_missing, value.values() if isinstance(value, Mapping) else value))
+    return type(value).__name__ in _PANDAS_MISSING
 
 
 def as_array(value: Any) -> Any:
