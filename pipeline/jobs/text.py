@@ -57,6 +57,13 @@ class TextJob(Job):
             text = text.decode()
         if not isinstance(text, str):
             raise BadRecord(f"The field {self.text!r} holds {repr(text)[:60]}, which is not text.")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise BadRecord(
+                f"The field {self.text!r} holds half of a surrogate pair, {text[error.start]!a}, "
+                "as when text is cut in the middle of an emoji. Remove it, or export it whole."
+            ) from None
         return text
 
     def _kept(self, record: dict[str, Any]) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from pipeline.core.errors import CannotFinish
+from pipeline.core.errors import BadRecord, CannotFinish
 from pipeline.jobs.classify import Classify
 from pipeline.jobs.embed import Embed
 
@@ -109,3 +109,8 @@ def test_a_model_that_does_not_exist_gets_one_message(project, model):
 def test_a_wrong_precision_is_refused(project):
     project.records([{"text": "x"}])
     assert "'fp8'" in project.run("--job", "embed", "--option", "precision=fp8", status=2).stderr
+
+
+def test_text_cut_in_the_middle_of_an_emoji_is_named_as_that():
+    with pytest.raises(BadRecord, match=r"'text' holds half of a surrogate pair, '\\ud83d'"):
+        Embed()._text_of({"text": "so good \ud83d"})
