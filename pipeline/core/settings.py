@@ -9,7 +9,7 @@ Auto = Annotated[int, Meta(ge=1, le=1024)] | Literal["auto"]
 Seconds = Annotated[float, Meta(gt=0)]
 Character = Annotated[str, Meta(min_length=1, max_length=1)]
 Format = Literal[
-    "auto", "json", "jsonl", "json-values", "json-map", "csv", "tsv", "parquet", "text"
+    "auto", "json", "jsonl", "json-values", "json-map", "csv", "tsv", "parquet", "bson", "text"
 ]
 FieldType = Literal["str", "int", "float", "bool", "decimal", "datetime", "objectid", "json"]
 
@@ -39,7 +39,8 @@ class InputSettings(Struct, frozen=True):
     format: Format = "auto"
     encoding: str = "utf-8"
     delimiter: Character | None = None
-    quote: Annotated[str, Meta(max_length=1)] = '"'
+    quote: Annotated[str, Meta(max_length=1)] | None = None
+    escape: Character | None = None
     columns: list[str] | None = None
     header_line: Count | None = None
     types: dict[str, FieldType] = field(default_factory=dict)

@@ -1,30 +1,45 @@
-"""Opens a file, whatever its compression, and hands it to the reader for its format."""
+"""Opens a file, whatever it is packed in, and hands it to the reader for its format."""
 
 import codecs
-import contextlib
 import io
-import os
+import re
 from collections.abc import Callable, Iterator
 from itertools import chain
 from pathlib import PurePath
-from typing import Any, TextIO
+from typing import IO, NamedTuple, TextIO
 
-from xopen import xopen
+from msgspec.structs import replace
 
 from pipeline.core.errors import InputError
 from pipeline.core.settings import InputSettings
-from pipeline.inputs.conversions import with_types
+from pipeline.inputs.archives import buffered, decompressed, members_of, seekable
+from pipeline.inputs.conversions import amended
+from pipeline.inputs.impostors import refuse_binary, refuse_document
 from pipeline.inputs.jsons import read_json
 from pipeline.inputs.records import UNDECODABLE, Broken, Numbered, bounded_lines, is_undecodable
+from pipeline.inputs.sources import partition_values
+from pipeline.inputs.steady import steady
 from pipeline.inputs.tables import read_table
 from pipeline.protocol.orders import Source
 
 _HEAD_CHARACTERS = 2**16
 _SMALLEST_ARCHIVE_BYTES = 9
-_COMPRESSED = {".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz"}
+_DEEPEST_ARCHIVE = 3
+_COMPRESSED = {".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz", ".zip", ".tar", ".tgz"}
 _LINES = {".jsonl", ".ndjson", ".jl"}
 _FORMATS = {".csv": "csv", ".tsv": "tsv", ".tab": "tsv", ".parquet": "parquet", ".pq": "parquet"}
 _FORMATS |= dict.fromkeys((".json", *_LINES), "json") | dict.fromkeys((".txt", ".text"), "text")
+_FORMATS |= {".bson": "bson"}
+_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
+
+
+class _File(NamedTuple):
+    name: str
+    partition: str
+    settings: InputSettings
+    limit: int
+    note: Callable[[str], None]
+    depth: int = 0  # How many archives it is in.
 
 
 def read_records(
@@ -33,69 +48,103 @@ def read_records(
     def note_here(text: str) -> None:
         note(f"{source.name}: {text}")
 
+    file = _File(source.name, source.partition, settings, limit, note_here)
     try:
-        records = _read(source, settings, limit, note_here)
-        if (first := next(records, None)) is None:
-            note_here("it holds no records.")
-        elif settings.types:
-            yield from with_types(chain([first], records), settings.types, note_here)
-        else:
-            yield first
-            yield from records
-    except InputError as error:
-        raise InputError(f"Cannot read {source.name}: {error}") from None
-    except EOFError:
-        raise InputError(
-            f"Cannot read {source.name}: the archive is cut short. Fetch it again."
-        ) from None
-    except UnicodeError as error:
-        raise InputError(f"Cannot read {source.name}: {error}. Check input.encoding.") from None
-    except Exception as error:  # Each compression library has errors of its own.
-        raise InputError(f"Cannot read {source.name}: {error}. Is the file damaged?") from None
+        with steady(source.path) as stream:
+            records = _read(stream, file)
+            if (first := next(records, None)) is None:
+                note_here("it holds no records.")
+            else:
+                yield first
+                yield from records
+    except Exception as error:
+        raise InputError(f"Cannot read {source.name}: {_explained(error)}") from None
 
 
-def _read(
-    source: Source, settings: InputSettings, limit: int, note: Callable[[str], None]
-) -> Iterator[Numbered]:
-    suffixes = [each for each in PurePath(source.name.lower()).suffixes if each not in _COMPRESSED]
-    suffix = suffixes[-1] if suffixes else ""
+def _explained(error: Exception) -> str:
+    if isinstance(error, InputError):
+        return str(error)
+    if isinstance(error, EOFError):
+        return "the archive is cut short. Fetch it again."
+    if isinstance(error, UnicodeError):
+        return f"{error}. Check input.encoding."
+    return f"{error}. Is the file damaged?"  # Each compression library has errors of its own.
+
+
+def _read(stream: io.BufferedReader, file: _File) -> Iterator[Numbered]:
+    name, settings = PurePath(file.name.lower()), file.settings
+    suffix = next((each for each in reversed(name.suffixes) if each not in _COMPRESSED), "")
     format = _FORMATS.get(suffix) if settings.format == "auto" else settings.format
-    is_archive = format == "parquet" or PurePath(source.name.lower()).suffix in _COMPRESSED
-    if is_archive and os.path.getsize(source.path) < _SMALLEST_ARCHIVE_BYTES:
+    is_archive = format == "parquet" or name.suffix in _COMPRESSED
+    if is_archive and len(stream.peek()) < _SMALLEST_ARCHIVE_BYTES:
         raise EOFError  # Too little is left for its library to know it by.
-    with _binary(source) as stream:
-        magic = stream.read(4)
-    if not magic:
-        return
-    if format == "parquet" or (magic == b"PAR1" and not format):
-        from pipeline.inputs.parquet import read_parquet
+    stream = decompressed(stream)
+    if not (start := stream.peek()):
+        return iter(())
+    if members := members_of(stream, file.note):
+        return chain.from_iterable(_read_member(*member, file) for member in members)
+    if settings.format != "text":
+        refuse_document(start)
 
-        with _binary(source) as stream:
-            yield from read_parquet(stream)
-        return
+    fields, types = partition_values(file.partition), settings.types
+    if format == "parquet" or start.startswith(b"PAR1\x15" if format else b"PAR1"):
+        records = _read_parquet(stream, file)
+    elif format == "bson":
+        from pipeline.inputs.dumps import read_bson
 
-    tabular = format in ("csv", "tsv")
-    with _text(source, settings.encoding, tabular) as text:
-        head = text.read(_HEAD_CHARACTERS)
-    if head[:64].count("\0") > 1:
-        raise InputError(
-            f"it is not {settings.encoding} text. If it was saved as Unicode or UTF-16, use "
-            "--set input.encoding=utf-16. Spreadsheets must be saved as CSV."
-        )
+        records = read_bson(stream, file.limit)
+    else:
+        of_columns = {field: kind for field, kind in types.items() if field not in fields}
+        file = file._replace(settings=replace(settings, types=of_columns))
+        records = _read_text(stream, format, suffix in _LINES, file)
+    return amended(records, fields, types, file.note) if fields or types else records
+
+
+def _read_member(name: str, stream: IO[bytes], archive: _File) -> Iterator[Numbered]:
+    if archive.depth == _DEEPEST_ARCHIVE:
+        raise InputError("it holds archives within archives. Unpack it first.")
+    file = archive._replace(
+        name=name,
+        partition=f"{archive.partition}/{PurePath(name).parent}",
+        note=lambda text: archive.note(f"{shown}: {text}"),
+        depth=archive.depth + 1,
+    )
+    shown = name.encode(errors="backslashreplace").decode()
+    try:
+        for line, raw in _read(buffered(stream), file):
+            yield line, Broken(f"{shown}: {raw.error}") if isinstance(raw, Broken) else raw
+    except Exception as error:
+        raise InputError(f"{shown}: {_explained(error)}") from None
+
+
+def _read_parquet(stream: io.BufferedReader, file: _File) -> Iterator[Numbered]:
+    from pipeline.inputs.parquet import read_parquet
+
+    with seekable(stream) as whole:
+        yield from read_parquet(whole, file.limit, file.note)
+
+
+def _read_text(
+    stream: io.BufferedReader, format: str | None, named_lines: bool, file: _File
+) -> Iterator[Numbered]:
+    settings, tabular, start = file.settings, format in ("csv", "tsv"), stream.peek()
+    head = _text(io.BytesIO(start), settings.encoding, tabular).read(_HEAD_CHARACTERS)
+    refuse_binary(start, head, settings.encoding)
     if not format and head.strip() and not head.lstrip().startswith(("{", "[")):
         raise InputError(
             "its name does not tell its format. Set input.format to csv, tsv, text or json, "
             "as in --set input.format=csv"
         )
-    with _text(source, settings.encoding, tabular) as text:
-        if tabular:
-            yield from read_table(text, head, format == "tsv", settings, limit, note)
-        elif format == "text":
-            if settings.format == "auto" and (doubt := _structure_in(head)):
-                raise InputError(f'it looks like {doubt}. Set input.format to that, or to "text".')
-            yield from _text_lines(text, limit)
-        else:
-            yield from read_json(text, head, format or "json", suffix in _LINES, limit)
+    text, by_name = _text(stream, settings.encoding, tabular), settings.format == "auto"
+    if tabular:
+        if by_name and not (settings.columns or settings.header_line) and _JSON_START.match(head):
+            raise InputError(f'it looks like json. Set input.format to that, or to "{format}".')
+        return read_table(text, head, format == "tsv", settings, file.limit, file.note)
+    if format == "text":
+        if by_name and (doubt := _structure_in(head)):
+            raise InputError(f'it looks like {doubt}. Set input.format to that, or to "text".')
+        return _text_lines(text, file.limit)
+    return read_json(text, head, format or "json", named_lines, file.limit)
 
 
 def _structure_in(head: str) -> str | None:
@@ -109,29 +158,13 @@ def _text_lines(stream: TextIO, limit: int) -> Iterator[Numbered]:
     for number, line in enumerate(bounded_lines(stream, limit), 1):
         if isinstance(line, Broken):
             yield number, line
-        elif not line.isspace():
-            yield (
-                number,
-                Broken(UNDECODABLE) if is_undecodable(line) else {"text": line.rstrip("\n")},
-            )
+        elif (text := line.removeprefix("\ufeff").rstrip("\n")).strip():  # `cat` keeps the marks.
+            yield number, Broken(UNDECODABLE) if is_undecodable(text) else {"text": text}
 
 
-@contextlib.contextmanager
-def _binary(source: Source) -> Iterator[Any]:
-    # By descriptor, so that the content decides the compression and the name does not.
-    with (
-        open(source.path, "rb") as named,
-        open(named.fileno(), "rb", closefd=False) as file,
-        xopen(file, "rb", threads=0) as stream,
-    ):
-        yield stream
-
-
-@contextlib.contextmanager
-def _text(source: Source, encoding: str, keep_line_ends: bool) -> Iterator[TextIO]:
+def _text(stream: IO[bytes], encoding: str, keep_line_ends: bool) -> TextIO:
     try:
         encoding = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
     except LookupError:
         raise InputError(f"input.encoding {encoding!r} is unknown. Try cp1252 or utf-16.") from None
-    with _binary(source) as stream:
-        yield io.TextIOWrapper(stream, encoding, "surrogateescape", "" if keep_line_ends else None)
+    return io.TextIOWrapper(stream, encoding, "surrogateescape", "" if keep_line_ends else None)

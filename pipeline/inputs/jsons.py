@@ -6,48 +6,44 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from typing import TextIO
 
-from pipeline.core.errors import BadRecord, InputError
+from pipeline.core.errors import InputError
 from pipeline.inputs.records import (
     TOO_DEEP,
     Broken,
     Numbered,
-    bounded_lines,
     exceeds,
+    filled_lines,
     invalid_json,
-    parse,
     too_large,
 )
+from pipeline.inputs.wrappers import refuse_shell_output, refuse_wrapper
 
 _SPACE = re.compile(r"[\s\ufeff]*")
 _IN_STRING = re.compile(r'(?:[^"\\]+|\\.)*+', re.DOTALL)
 _TO_BRACKET = re.compile(rf'(?:[^"\[\]{{}}]+|"{_IN_STRING.pattern}")*+', re.DOTALL)
 _BRACKETS = re.compile(r"[\[{]+|[\]}]+")
 _READ_CHARACTERS = 2**20
-_decoder = json.JSONDecoder(parse_int=str, parse_float=str)  # Only to find where values end.
+# Only to find where values end, so it keeps as little of them as it can.
+_decoder = json.JSONDecoder(parse_int=len, parse_float=len, object_pairs_hook=len)
 
 
 def read_json(
     stream: TextIO, head: str, format: str, named_lines: bool, limit: int
 ) -> Iterator[Numbered]:
     """`head` is the start of the text. `named_lines` says that the file's name promises lines."""
+    refuse_shell_output(head)
     if format == "json-map":
         return _Values(stream, limit).members()
     if format == "jsonl":
-        return _lines(stream, limit)
+        return filled_lines(stream, limit)
     if format == "json-values":
         return _Values(stream, limit).records()
     lines = _holds_lines(head, named_lines)
-    records = _lines(stream, limit) if lines else _Values(stream, limit).records()
+    records = filled_lines(stream, limit) if lines else _Values(stream, limit).records()
     first = list(islice(records, 2))
     if len(first) == 1 and head.lstrip().startswith("{"):
-        _refuse_container(first[0], named_lines)
+        refuse_wrapper(first[0][1], named_lines)
     return chain(first, records)
-
-
-def _lines(stream: TextIO, limit: int) -> Iterator[Numbered]:
-    for number, line in enumerate(bounded_lines(stream, limit), 1):
-        if isinstance(line, Broken) or not line.isspace():
-            yield number, line
 
 
 def _holds_lines(head: str, named_lines: bool) -> bool:
@@ -68,32 +64,6 @@ def _holds_lines(head: str, named_lines: bool) -> bool:
     first_line = head.lstrip().partition("\n")[0].strip()
     whole_lines = (line for line in head.split("\n") if line.startswith("{") and line.endswith("}"))
     return bool(spans) or (named_lines and first_line != "{") or any(whole_lines)
-
-
-def _refuse_container(only: Numbered, named_lines: bool) -> None:
-    try:
-        record = parse(only[1])
-    except (BadRecord, RecursionError):
-        return
-    values = list(record.values()) if isinstance(record, dict) else []
-    as_one = "To read it as one record, use --set input.format=json-values"
-    if len(values) > named_lines and all(isinstance(value, dict) for value in values):
-        raise InputError(
-            f"it is one object that holds {len(values):,} objects by name. To read each as a "
-            f"record with its name as _id, use --set input.format=json-map. {as_one}"
-        )
-    lengths = {len(value) if isinstance(value, list) else 0 for value in values}
-    if not named_lines and len(values) > 1 and len(lengths) == 1 and min(lengths) > 1:
-        raise InputError(
-            f"it is one object that holds {len(values):,} lists of one length. If those are "
-            f"columns, save the table with one object for each row. {as_one}"
-        )
-    for name, value in record.items() if values and not named_lines else ():
-        if isinstance(value, list) and value and all(isinstance(each, dict) for each in value):
-            raise InputError(
-                f"it is one object whose field {name!r} holds a list of {len(value):,} objects. "
-                f"If those are the records, save that list on its own. {as_one}"
-            )
 
 
 def _skip_space(text: str, position: int) -> int:

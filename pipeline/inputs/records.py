@@ -17,7 +17,12 @@ UNDECODABLE = (
     "The line has bytes that are not text in the encoding used. Set input.encoding to the "
     "file's, as in --set input.encoding=cp1252"
 )
+SHELL_VALUE = re.compile(
+    r"\b(ObjectId|ISODate|Number(Long|Int|Decimal)|Long|Decimal128|BinData|UUID|Timestamp)\("
+)
+SHELL_ADVICE = "Export the records with mongoexport or mongodump."
 
+_PIECE_CHARACTERS = 2**20
 _decode = msgspec.json.Decoder().decode
 _ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
 
@@ -44,6 +49,8 @@ def exceeds(text: str, limit: int) -> bool:
 def invalid_json(error: json.JSONDecodeError) -> str:
     found = error.doc[error.pos : error.pos + 20].partition("\n")[0]
     cause = error.msg.removesuffix(" at")
+    if SHELL_VALUE.match(found):
+        return f"{found!r} is how the mongo shell prints a value; mongoexport writes JSON"
     return f"{cause} at {found!r}" if found else f"{cause} at the end of the line"
 
 
@@ -53,14 +60,29 @@ def is_undecodable(text: str) -> bool:
 
 def bounded_lines(stream: TextIO, limit: int) -> Iterator[str | Broken]:
     """Each line with its ending. One over the limit is passed over, not held."""
-    readline, safe = stream.readline, limit // 4
-    while line := readline(limit + 2):
-        if len(line) > safe and exceeds(line.rstrip("\r\n"), limit):
-            while line and not line.endswith(("\n", "\r")):
-                line = readline(2**20)
-            yield Broken(too_large(limit))
-        else:
-            yield line
+    readline, safe = stream.readline, min(limit // 4, _PIECE_CHARACTERS - 1)
+    while line := readline(_PIECE_CHARACTERS):
+        yield line if len(line) <= safe else _long_line(line, stream, limit)
+
+
+def filled_lines(stream: TextIO, limit: int) -> Iterator[Numbered]:
+    """`bounded_lines`, numbered and without the blank ones, in one loop for speed."""
+    readline, safe, number = stream.readline, min(limit // 4, _PIECE_CHARACTERS - 1), 0
+    while text := readline(_PIECE_CHARACTERS):
+        number += 1
+        line = text if len(text) <= safe else _long_line(text, stream, limit)
+        if type(line) is not str or not line.isspace():
+            yield number, line
+
+
+def _long_line(piece: str, stream: TextIO, limit: int) -> str | Broken:
+    pieces, length = [], 0
+    while piece:
+        length += len(piece.rstrip("\r\n").encode(errors="replace"))
+        if length <= limit:
+            pieces.append(piece)
+        piece = "" if piece.endswith(("\n", "\r")) else stream.readline(_PIECE_CHARACTERS)
+    return "".join(pieces) if length <= limit else Broken(too_large(limit))
 
 
 def parse(raw: Raw) -> dict[str, Any]:

@@ -1,18 +1,31 @@
 """From the inputs that a user names to a list of files."""
 
 import os
+import re
 import shutil
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from urllib.parse import unquote
+
+from msgspec.structs import replace
 
 from pipeline.core import log
 from pipeline.core.errors import InputError
 from pipeline.protocol.orders import Source
 
 STDIN = "-"
-_TEMPORARY_ENDINGS = ("~", ".tmp", ".temp", ".part", ".partial", ".crdownload", ".swp", ".crc")
-_TEMPORARY_STARTS = (".", "~$", "#", "_success", "_temporary", "_metadata", "_common_metadata")
+DUMP_NOTES = re.compile(r"(.+\.metadata|prelude)\.json(\.gz)?")  # Beside mongodump's .bson files.
+_HIDDEN_STARTS = (".", "~$", "#", "__macosx", "thumbs.db", "desktop.ini")
+_MARKER_STARTS = ("_success", "_temporary", "_metadata", "_common_metadata", "_spark_metadata")
+_MARKERS = re.compile(r"_(started|committed)_(vacuum)?\d+|.*(_\$folder\$|:zone\.identifier)")
+_UNFINISHED = re.compile(
+    r"(~|\.(tmp|temp|swp|crc|part|partial|filepart|(cr|op)?download|crswap|uploading|upload"
+    r"|incomplete|inprogress|in-progress|_copying_|aria2|!qb|!ut))$"
+)
+_PARTITION = re.compile(r"([^=]+)=(.*)")
+_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+_MOST_NAMED = 10
 
 
 def find_sources(inputs: Sequence[str | os.PathLike[str]]) -> list[Source]:
@@ -22,20 +35,40 @@ def find_sources(inputs: Sequence[str | os.PathLike[str]]) -> list[Source]:
             sources.append(Source(STDIN, "stdin", os.getcwd()))
             continue
         path = Path(os.path.abspath(name))
+        left_out: list[Path] = []
         try:
             path.stat()
-            files = list(_files_in(path)) if path.is_dir() else [path]
-            if not files and any(_is_visible(each) for each in path.iterdir()):
-                log.warn(f"{name} holds only folders, which are not read. Name them as inputs.")
+            files = list(_files_in(path, left_out)) if path.is_dir() else [path]
         except OSError as error:
-            raise InputError(f"Cannot read {name}: {error.strerror}. Check the path.") from None
+            where = name if error.filename == str(path) else error.filename
+            raise InputError(f"Cannot read {where}: {error.strerror}. Check the path.") from None
+        if left_out:
+            _warn_of_folders(name, [_shown(each.relative_to(path)) for each in left_out])
         for file in files:
             if not os.access(file, os.R_OK):
                 raise InputError(f"Cannot read {file}: Permission denied.")
             folder = str(file.parent) if file.is_file() else os.getcwd()
-            shown = os.fsencode(file).decode(errors="backslashreplace")
-            sources.append(Source(str(file), shown, folder))
+            partition = "/".join(file.parts[len(path.parts) : -1])
+            sources.append(Source(str(file), _shown(file), folder, _shown(partition)))
     return sources
+
+
+def partition_values(folders: str) -> dict[str, str | None]:
+    """The fields that a path such as `year=2024/lang=en` stands for."""
+    pairs = (found.groups() for found in map(_PARTITION.fullmatch, folders.split("/")) if found)
+    return {
+        unquote(name): None if text == _NULL_PARTITION else unquote(text) for name, text in pairs
+    }
+
+
+def is_partition(folder: str) -> bool:
+    return bool(_PARTITION.fullmatch(folder)) and not folder.startswith(_HIDDEN_STARTS)
+
+
+def is_visible(name: str) -> bool:
+    name = name.lower()
+    hidden = name.startswith(_HIDDEN_STARTS + _MARKER_STARTS)
+    return not (hidden or _MARKERS.fullmatch(name) or _UNFINISHED.search(name))
 
 
 def is_stream(source: Source) -> bool:
@@ -51,13 +84,32 @@ def copy(source: Source, target: Path) -> Source:
         else:
             with open(source.path, "rb") as original:
                 shutil.copyfileobj(original, copied, 2**20)
-    return Source(str(target), source.name, source.folder)
+    return replace(source, path=str(target))
 
 
-def _files_in(folder: Path) -> Iterator[Path]:
-    return (path for path in sorted(folder.iterdir()) if path.is_file() and _is_visible(path))
+def _files_in(folder: Path, left_out: list[Path]) -> Iterator[Path]:
+    paths = sorted(folder.iterdir())
+    is_dump = any(path.name.endswith((".bson", ".bson.gz")) for path in paths)
+    for path in paths:
+        is_note = is_dump and DUMP_NOTES.fullmatch(path.name)
+        if path.is_file() and is_visible(path.name) and not is_note:
+            yield path
+    for path in filter(Path.is_dir, paths):
+        if is_partition(path.name):
+            yield from _files_in(path, left_out)
+        elif not path.name.lower().startswith(_HIDDEN_STARTS + _MARKER_STARTS):
+            left_out.append(path)
 
 
-def _is_visible(path: Path) -> bool:
-    name = path.name.lower()
-    return not (name.startswith(_TEMPORARY_STARTS) or name.endswith(_TEMPORARY_ENDINGS))
+def _warn_of_folders(name: str, folders: list[str]) -> None:
+    more = f" and {len(folders) - _MOST_NAMED:,} more" if folders[_MOST_NAMED:] else ""
+    log.warn(
+        f"{name} holds folders that are not read: {', '.join(folders[:_MOST_NAMED])}{more}. "
+        "To read one, name it as an input."
+    )
+    if "_delta_log" in folders:
+        log.warn(f"{name} is a Delta table, whose files may hold deleted rows. Export it first.")
+
+
+def _shown(path: str | Path) -> str:
+    return os.fsencode(path).decode(errors="backslashreplace")

@@ -12,6 +12,7 @@ class Source(Struct, frozen=True):
     path: str  # Where the bytes are now.
     name: str  # What the user calls it.
     folder: str  # What `Job.path` resolves against.
+    partition: str = ""  # The `name=value` folders between the input and this file.
 
 
 class Extent(Struct, frozen=True):

@@ -5,13 +5,13 @@ import os
 import shutil
 import time
 from pathlib import Path
-from typing import BinaryIO
 
 from msgspec.structs import replace
 
 from pipeline.core.errors import InputError
 from pipeline.host.locks import Lock, is_held
 from pipeline.inputs.sources import copy, is_stream
+from pipeline.inputs.steady import steady
 from pipeline.protocol.orders import Source
 from pipeline.state.folder import StateFolder, refuse_newer_format, sync
 from pipeline.state.ledger import Ledger, Request
@@ -40,7 +40,7 @@ def submit(ledger: Ledger, request: Request) -> int:
         held.enter_context(contextlib.closing(Lock(state.file(folder / _LOCK)))).acquire(wait=True)
         digits = len(str(len(request.sources)))
         sources = [
-            _snapshot(state, source, folder / f"{number:0{digits}}-{Path(source.name).name[-50:]}")
+            _snapshot(state, source, folder, f"{number:0{digits}}-{Path(source.name).name[-50:]}")
             for number, source in enumerate(request.sources)
         ]
         for path in (folder, spool, state.path):
@@ -86,42 +86,22 @@ def _is_abandoned(folder: Path) -> bool:
         return False
 
 
-def _snapshot(state: StateFolder, source: Source, target: Path) -> Source:
+def _snapshot(state: StateFolder, source: Source, folder: Path, name: str) -> Source:
+    # In its partition's folders, so that the snapshot submitted as a folder gives the same records.
+    path = Path(source.partition, name)
+    inner = [
+        state.folder(str((folder / each).relative_to(state.path))) for each in path.parents[-2::-1]
+    ]
+    target = folder / path
     state.file(target)
     if is_stream(source):
         copy(source, target)
     else:
-        with _opened(source) as original, target.open("w+b") as copied:
-            before = _stamp(original)
-            shutil.copyfileobj(original, copied, _PIECE_BYTES)
-            if before != _stamp(original) and not _starts_with(original, copied):
-                raise InputError(
-                    f"{source.name} was rewritten while it was being copied, so nothing was "
-                    "submitted. Submit after the producer has finished, or have it rename a "
-                    "finished file into place."
-                )
-    sync(target)
-    return replace(source, path=target.name)
-
-
-def _opened(source: Source) -> BinaryIO:
-    try:
-        return open(source.path, "rb")
-    except OSError as error:
-        raise InputError(f"Cannot read {source.name}: {error.strerror}.") from None
-
-
-def _stamp(file: BinaryIO) -> tuple[int, int]:
-    """Of the open file, which stays as it is when another is renamed into its place."""
-    found = os.fstat(file.fileno())
-    return found.st_size, found.st_mtime_ns
-
-
-def _starts_with(whole: BinaryIO, start: BinaryIO) -> bool:
-    """A file that only grew meanwhile has still given a true snapshot."""
-    whole.seek(0)
-    start.seek(0)
-    while piece := start.read(_PIECE_BYTES):
-        if whole.read(len(piece)) != piece:
-            return False
-    return True
+        try:
+            with steady(source.path) as original, target.open("wb") as copied:
+                shutil.copyfileobj(original, copied, _PIECE_BYTES)
+        except InputError as error:
+            raise InputError(f"Cannot submit {source.name}: {error}") from None
+    for each in (target, *inner):
+        sync(each)
+    return replace(source, path=str(path))

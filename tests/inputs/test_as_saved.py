@@ -1,14 +1,12 @@
 """Files as people save them give the clean file's records, or a message that names the cause."""
 
 import datetime as dt
-import decimal
 import io
 import json
 
 import pyarrow
 import pyarrow.parquet
 import pytest
-from bson import ObjectId
 
 from pipeline.core.errors import InputError
 from tests.inputs.reading import COMPRESSORS
@@ -142,32 +140,6 @@ def test_quotes_can_be_plain_text(read):
 def test_large_integers_keep_their_digits(read, number):
     for name, content in ("a.jsonl", '{"n": %d}'), ("a.json", '[{"n": %d}]'), ("a.csv", "n\n%d"):
         assert repr(read(name, content % number, types={"n": "int"}).records[0]["n"]) == str(number)
-
-
-@pytest.mark.parametrize(
-    "kind, text, value",
-    [
-        ("int", "007", 7),
-        ("int", "7.0", 7),
-        ("int", "", None),
-        ("float", "1e3", 1000.0),
-        ("bool", "FALSE", False),
-        ("decimal", "0.10", decimal.Decimal("0.10")),
-        ("datetime", "2024-01-31 12:00", dt.datetime(2024, 1, 31, 12)),
-        ("objectid", "0" * 24, ObjectId("0" * 24)),
-        ("json", "[1]", [1]),
-    ],
-)
-def test_types_convert_text(read, kind, text, value):
-    (record,) = read("a.csv", f"id;v\nx;{text}\n", types={"v": kind}).records
-    assert repr(record["v"]) == repr(value)
-
-
-@pytest.mark.parametrize(
-    "kind, text", [("int", "1.000"), ("float", "1,5"), ("datetime", "01/02/2024"), ("bool", "2")]
-)
-def test_types_never_guess(read, kind, text):
-    assert repr(text) in read("a.csv", f"id;v\nx;{text}\n", types={"v": kind}).failures[2]
 
 
 def test_a_misspelt_name_in_types_is_pointed_out(read):

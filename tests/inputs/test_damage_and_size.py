@@ -142,3 +142,17 @@ def test_a_huge_array_on_one_line_is_streamed(tmp_path):
     count, peak = with_peak_memory(lambda: sum(type(raw) is not Broken for _, raw in records))
     assert count == 5000
     assert peak < 12 * MIB
+
+
+def test_a_cell_of_many_lines_over_the_limit_fails_alone_without_being_held(tmp_path):
+    with (tmp_path / "a.csv").open("w") as file:
+        file.writelines(['id,text\n1,a\n2,"', *['""é' * 300 + "\n"] * 30_000, '"\n3,c\n'])
+    reading, peak = with_peak_memory(lambda: read_path(tmp_path / "a.csv", limit=MIB))
+    assert (reading.lines, list(reading.failures)) == ([2, 30_004], [3])
+    assert "limits.record_bytes" in reading.failures[3]
+    assert peak < 12 * MIB
+
+
+def test_a_quote_that_stays_open_beyond_the_limit_is_refused(read):
+    with pytest.raises(InputError, match=r"line 2: .*quote left open"):
+        read("a.csv", 'id,text\n1,"a\n' + "2,b\n" * 100, limit=100)

@@ -1,11 +1,18 @@
 """Directories, standard input, and inputs through the real command."""
 
+import contextlib
 import gzip
 
+import bson
 import pytest
 
 from pipeline.core.errors import InputError
+from pipeline.core.settings import InputSettings
+from pipeline.inputs.files import read_records
 from pipeline.inputs.sources import find_sources
+from pipeline.state import spool
+from pipeline.state.folder import StateFolder
+from pipeline.state.ledger import Ledger, Request
 from tests.inputs.reading import read_path
 
 COPY = """
@@ -22,10 +29,77 @@ def test_a_directory_gives_its_files_in_name_order_without_hidden_and_temporary_
     assert read_path(tmp_path).records == [{"text": "a.txt"}, {"text": "b.txt"}]
 
 
-def test_a_directory_of_only_directories_is_pointed_out(tmp_path, capsys):
-    (tmp_path / "year=2024").mkdir()
-    assert find_sources([tmp_path]) == []
-    assert "holds only folders" in capsys.readouterr().err
+def tree(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return folder
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "_started_4711",
+        "_committed_4711",
+        "_committed_vacuum4711",
+        "out_$folder$",
+        "b.jsonl.filepart",
+        "b.jsonl._COPYING_",
+        "b.jsonl.download",
+        "b.jsonl:Zone.Identifier",
+        "Thumbs.db",
+        "_temporary/0/b.jsonl",
+        ".hive-staging=1/b.jsonl",
+    ],
+)
+def test_markers_and_unfinished_files_are_passed_over_in_silence(tmp_path, capsys, name):
+    tree(tmp_path, {"_a.jsonl": '{"id": 1}', name: '{"id": 2}'})
+    assert read_path(tmp_path).records == [{"id": 1}]
+    assert capsys.readouterr().err == ""
+
+
+def test_partitions_give_their_values_as_text_fields(tmp_path):
+    files = {
+        "z.jsonl": '{"id": 0}',
+        "day=02/city=S%C3%A3o Paulo%2FSP/a.jsonl": '{"id": 1}',
+        "day=02/city=__HIVE_DEFAULT_PARTITION__/a.csv": "id\nx\n",
+        "day=3/a.jsonl": '{"id": 3, "day": 33}',
+    }
+    assert read_path(tree(tmp_path, files)).records == [
+        {"id": 0},
+        {"id": 1, "day": "02", "city": "São Paulo/SP"},
+        {"id": "x", "day": "02", "city": None},
+        {"id": 3, "day": 33},
+    ]
+    typed = read_path(tmp_path, types={"day": "int"}).records
+    assert [record.get("day") for record in typed] == [None, 2, 2, 33]
+    assert read_path(tmp_path / "day=02/city=S%C3%A3o Paulo%2FSP").records == [{"id": 1}]
+
+
+def test_other_folders_are_named_in_a_warning(tmp_path, capsys):
+    names = "a.jsonl", "old/a.jsonl", "day=1/extra/a.jsonl", "_delta_log/0.json"
+    assert read_path(tree(tmp_path, dict.fromkeys(names, '{"id": 1}'))).records == [{"id": 1}]
+    warning = capsys.readouterr().err
+    assert "_delta_log, day=1/extra, old" in warning
+    assert "deleted rows" in warning
+
+
+def test_a_dumps_folder_gives_only_its_documents(tmp_path):
+    files = {"a.bson": bson.encode({"_id": 1}), "a.metadata.json": "{}", "prelude.json": "{}"}
+    assert read_path(tree(tmp_path, files)).records == [{"_id": 1}]
+
+
+def test_partition_values_survive_a_snapshot(tmp_path):
+    tree(tmp_path, {f"in/lang={lang}/n=1/a.jsonl": '{"id": 1}' for lang in ("en", "fr")})
+    expected = [{"id": 1, "lang": "en", "n": "1"}, {"id": 1, "lang": "fr", "n": "1"}]
+    with contextlib.closing(Ledger(StateFolder(tmp_path / "state"))) as ledger:
+        request = ledger.get(spool.submit(ledger, Request(find_sources([tmp_path / "in"])))).request
+    readings = [
+        read_records(source, InputSettings(), 1000, print)
+        for source in spool.sources_of(ledger.state, request)
+    ]
+    assert [record for reading in readings for _, record in reading] == expected
+    assert read_path(spool.snapshot_folder(ledger.state, request)).records == expected
 
 
 def test_a_missing_file_is_named(tmp_path):

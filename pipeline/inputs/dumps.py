@@ -1,0 +1,35 @@
+"""mongodump's BSON. A record's line is its document, counted from 1."""
+
+from collections.abc import Iterator
+from itertools import count
+from typing import IO, Any
+
+import bson
+from bson.codec_options import CodecOptions, DatetimeConversion
+
+from pipeline.core.errors import InputError
+from pipeline.inputs.records import Broken, Numbered, Raw, too_large
+
+_SIZES = range(5, 2**25)  # From an empty document to well past MongoDB's largest.
+# As for Extended JSON, so that a dump and an export give the same records.
+_OPTIONS: CodecOptions[Any] = CodecOptions(
+    uuid_representation=bson.UuidRepresentation.STANDARD,
+    datetime_conversion=DatetimeConversion.DATETIME_AUTO,
+)
+
+
+def read_bson(stream: IO[bytes], limit: int) -> Iterator[Numbered]:
+    for number in count(1):
+        if not (data := stream.read(4)):
+            return
+        size = int.from_bytes(data, "little")
+        if size not in _SIZES or len(data := data + stream.read(size - 4)) < size or data[-1]:
+            raise InputError(f"document {number}: it is not BSON, or is cut short. Dump it again.")
+        yield number, Broken(too_large(limit)) if size > limit else _decoded(data)
+
+
+def _decoded(data: bytes) -> Raw:
+    try:
+        return dict(bson.decode(data, _OPTIONS))
+    except bson.errors.InvalidBSON as error:
+        return Broken(f"Not valid BSON: {error}")
