@@ -13,6 +13,7 @@ from pipeline.core.summary import Summary
 from pipeline.definition.job import Job
 from pipeline.definition.spec import JobSpec, spec_from_object, spec_from_settings
 from pipeline.inputs.sources import find_sources
+from pipeline.pools.resources import memory_at_start
 from pipeline.runs.mapping import map_records
 from pipeline.runs.oneoff import run_once
 from pipeline.runs.progress import Progress
@@ -50,6 +51,7 @@ def map(job: Runnable, records: Iterable[Any], **flags: Any) -> Iterator[Any]:
 
 
 def _resolve(job: Runnable, flags: dict[str, Any]) -> tuple[Settings, JobSpec]:
+    memory_at_start.cache_clear()
     flags = {"option" if name == "options" else name: value for name, value in flags.items()}
     flags.pop("json", None)  # The summary is the return value.
     known = [name for name in Flags.__struct_fields__ if name != "job"]

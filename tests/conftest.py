@@ -6,6 +6,7 @@ import pytest
 from hypothesis import settings
 
 from pipeline.core import config
+from tests.service.manager import Manager
 from tests.support.cluster import Cluster
 from tests.support.project import Project
 from tests.support.servers import Mongod
@@ -76,3 +77,9 @@ def save(home):
         return home / name
 
     return write
+
+
+@pytest.fixture
+def service(project):
+    with contextlib.closing(Manager(project)) as manager:
+        yield manager

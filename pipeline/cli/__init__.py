@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import traceback
 
 import typer
 
@@ -46,3 +47,6 @@ def main() -> None:
         sys.exit(error.exit_status)
     except BrokenPipeError:
         os._exit(0)
+    except Exception:  # Python's own status would be 1, which says that the work was finished.
+        log.complain(traceback.format_exc())
+        sys.exit(PipelineError.exit_status)

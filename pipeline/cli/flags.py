@@ -52,6 +52,8 @@ def with_flags(
             except KeyboardInterrupt:
                 log.say("Interrupted.")
                 raise typer.Exit(130) from None
+            except EOFError as error:  # typer takes it for the user's own abort.
+                raise RuntimeError(f"Unexpected end of a stream: {error}") from error
 
         own = [
             each for each in inspect.signature(command).parameters.values() if each.name != "flags"

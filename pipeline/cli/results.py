@@ -52,8 +52,11 @@ def failures(flags: Any, id: RunId = None, as_json: Json = False) -> None:
                 f"{entry.kind.capitalize()} {entry.id} did not finish. "
                 f"{entry.error.splitlines()[0]}"
             )
+        listed = ledger.failures(entry.id) if entry else iter(())
+        if entry and entry.target and not id and entry.state != "done":
+            listed = ledger.failures(None, entry.target)  # Also those that it did not reach.
         count, tracebacks = 0, set()
-        for count, failure in enumerate(ledger.failures(entry.id) if entry else (), 1):  # noqa: B007
+        for count, failure in enumerate(listed, 1):  # noqa: B007
             if as_json:
                 fields = {
                     name: getattr(failure, name)

@@ -85,7 +85,7 @@ def retry(
             return _queued(
                 ledger, ledger.add("submission", replace(request, job=job)), wait, timeout, as_json
             )
-    run_now(load_settings(flags, beneath=entry.request.settings), request, as_json)
+    run_now(load_settings(flags, entry.request.settings, entry.request.given), request, as_json)
 
 
 @with_flags("config state_dir")
@@ -126,13 +126,13 @@ def _queued(ledger: Any, id: int, wait: bool, timeout: float | None, as_json: bo
             show(f"Queued submission {id}.")
         return
     started = time.monotonic()
-    while (entry := ledger.get(id)).finished is None:
+    while (state := ledger.state_of(id)) in ("queued", "running"):
         if timeout is not None and time.monotonic() - started > timeout:
             raise CannotFinish(
-                f"The wait timed out: submission {id} is still {entry.state}, and goes on."
+                f"The wait timed out: submission {id} is still {state}, and goes on."
             )
         time.sleep(0.05)
-    if entry.state != "done":
+    if (entry := ledger.get(id)).state != "done":
         log.complain(f"Submission {id} did not finish. {entry.error}")
         raise typer.Exit(entry.exit_status)
     conclude(entry.summary, as_json)

@@ -11,13 +11,17 @@ from typing import Any, get_origin
 import msgspec
 import platformdirs
 from msgspec import Struct
+from msgspec.structs import replace
 
 from pipeline.core.errors import UsageError
-from pipeline.core.settings import Settings, Typed, split_use
+from pipeline.core.settings import Given, Settings, Typed, split_use
+from pipeline.core.uris import has_unescaped_password
 
 SYSTEM_CONFIG = Path("/etc/pipeline/config.toml")
 URI_CREDENTIAL = "mongo-uri"
 _PREFIX = "PIPELINE_"
+_CONFIG = "--config"
+_ORIGINS = "default", "file", "environment", "flag"
 
 
 def _setting_types() -> dict[str, Any]:
@@ -27,7 +31,7 @@ def _setting_types() -> dict[str, Any]:
             types.update({f"{name}.{inner}": each for inner, each in kind.__annotations__.items()})
         else:
             types[name] = kind
-    del types["job.folders"]
+    del types["job.folders"], types["given"]
     return types
 
 
@@ -50,32 +54,49 @@ class Flags(Struct, frozen=True):
     set: Sequence[str] | Mapping[str, Any] | None = None
 
 
-def load_settings(flags: Flags, beneath: Mapping[str, Any] | None = None) -> Settings:
-    """`beneath` holds settings by their dotted names, in place of the defaults."""
-    tree: dict[str, Any] = {}
-    for name, value in (beneath or {}).items():
-        typed = Typed(value) if isinstance(value, str) else value
-        _assign(tree, name, typed, "the earlier run", Path.cwd())
-    folders = {}
-    if file := find_config(flags):
+def load_settings(
+    flags: Flags, beneath: Mapping[str, Any] | None = None, earlier: Sequence[Given] = ()
+) -> Settings:
+    """`beneath` holds settings by their dotted names, in place of the defaults.
+
+    Each of an `earlier` run's settings lies just beneath those from the same source now.
+    """
+    here = str(Path.cwd())
+    found = [
+        (Given(name, value, "default", here, isinstance(value, str)), "the earlier run")
+        for name, value in (beneath or {}).items()
+    ]
+    found += [(each, "the earlier run") for each in earlier if each.name != _CONFIG]
+    used = next((each.value for each in earlier if each.name == _CONFIG), "")
+    if file := find_config(flags) if flags.config or not os.path.isfile(used) else Path(used):
         for name, value in _flatten(_read_toml(file)):
-            _assign(tree, name, value, str(file), file.parent)
-            if name == "job.use" or name.startswith("job.options."):
-                folders[name.removeprefix("job.")] = str(file.parent)
-    for name, value, source in (*_from_environment(), *_from_flags(flags)):
-        _assign(tree, name, value, source, Path.cwd())
-        folders.pop(name.removeprefix("job."), None)
+            found.append((Given(name, value, "file", str(file.parent)), str(file)))
+    for origin, some in (("environment", _from_environment()), ("flag", _from_flags(flags))):
+        for name, value, source in some:
+            found.append((Given(name, value, origin, here, isinstance(value, Typed)), source))
+    found.sort(key=lambda pair: _ORIGINS.index(pair[0].origin))
+
+    tree: dict[str, Any] = {}
+    folders: dict[str, str] = {}
+    for each, source in found:
+        value = Typed(each.value) if each.typed else each.value
+        _assign(tree, each.name, value, source, Path(each.folder))
+        folders.pop(name := each.name.removeprefix("job."), None)
+        if each.origin == "file" and (each.name == "job.use" or name.startswith("options.")):
+            folders[name] = each.folder
     tree.setdefault("job", {})["folders"] = folders
     if not tree.get("state_dir"):
         tree["state_dir"] = platformdirs.user_state_dir("pipeline")
-    return msgspec.convert(tree, Settings)
+    remembered = {(each.name, each.origin): each for each, _ in found if _is_remembered(each)}
+    named = [Given(_CONFIG, str(file), "flag", here)] if file and (flags.config or used) else []
+    return replace(msgspec.convert(tree, Settings), given=[*named, *remembered.values()])
 
 
-def job_settings(settings: Settings) -> dict[str, Any]:
-    """Which job ran and where its results went, by dotted names, without the URI."""
-    job = {name: value for name, value in msgspec.structs.asdict(settings.job).items() if value}
-    job.pop("folders", None)
-    return {**dict(_flatten({"job": job})), "mongo.database": settings.mongo.database}
+def _is_remembered(given: Given) -> bool:
+    """For `retry`: what decides the results, and what the flags said, but no secret."""
+    if given.name in ("mongo.uri", "daemon.token", "state_dir") or given.name.startswith("input."):
+        return False
+    return given.origin == "flag" or given.name.startswith(("job.", "mongo.database"))
 
 
 def find_config(flags: Flags) -> Path | None:
@@ -180,6 +201,11 @@ def _assign(tree: dict[str, Any], name: str, value: Any, source: str, folder: Pa
         value = _checked(name, value, table, source)
     if name == "mongo.uri" and not value:
         raise UsageError(f'mongo.uri is empty in {source}. Give a URI or "private", or unset it.')
+    if name == "mongo.uri" and has_unescaped_password(value):
+        raise UsageError(
+            f"mongo.uri in {source} is not a valid MongoDB URI: percent-encode any @ : / ? or % "
+            "in the password."
+        )
     if name == "state_dir" and value:
         value = str(folder / Path(value).expanduser())
     if name == "job.use" and value and split_use(value)[0].endswith(".py"):

@@ -18,6 +18,16 @@ class Typed(str):
     """A value from a flag or the environment, whose type is not known yet."""
 
 
+class Given(Struct, frozen=True):
+    """One setting as the user gave it."""
+
+    name: str
+    value: Any
+    origin: str  # "default", "file", "environment" or "flag".
+    folder: str  # What a path in it is relative to.
+    typed: bool = False
+
+
 class JobSettings(Struct, frozen=True):
     use: str | None = None
     name: str | None = None
@@ -87,6 +97,7 @@ class Settings(Struct, frozen=True):
     limits: LimitSettings = field(default_factory=LimitSettings)
     daemon: DaemonSettings = field(default_factory=DaemonSettings)
     ray: RaySettings = field(default_factory=RaySettings)
+    given: list[Given] = field(default_factory=list)  # Not a setting: what `retry` starts from.
 
 
 def split_use(use: str) -> tuple[str, str]:

@@ -10,6 +10,7 @@ from typing import Any
 from pipeline.core.errors import UsageError
 from pipeline.definition.job import HOOKS, Job
 from pipeline.definition.shipping import ship, unship
+from pipeline.definition.snapshots import snapshot
 
 Function = Callable[..., Any]
 
@@ -72,7 +73,7 @@ class FunctionJob(Job):
         step = self._steps.get("preprocess")
         item = step.function(record) if step else record
         # The loop handed a generator on whole; here it would split the record into parts.
-        return list(item) if isinstance(item, GeneratorType) else item
+        return list(map(snapshot, item)) if isinstance(item, GeneratorType) else item
 
     def lookup(self, db: Any, items: list[Any]) -> list[Any]:
         found = [self._steps["lookup"].function(item) for item in items]

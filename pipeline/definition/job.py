@@ -55,7 +55,9 @@ class Job:
 
     def preprocess_batch(self, records: list[dict[str, Any]]) -> list[Any]:
         """Like `preprocess`, for work that is faster on lists: one item or `None` each."""
-        return [self.preprocess(record) for record in records]
+        from pipeline.definition.snapshots import snapshot
+
+        return [snapshot(self.preprocess(record)) for record in records]
 
     def lookup(self, db: "Database[Any]", items: list[Any]) -> list[Any]:
         """Add data from MongoDB. Runs in several threads."""

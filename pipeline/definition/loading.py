@@ -16,6 +16,8 @@ from pipeline.core.errors import PipelineError, UsageError, describe, suggestion
 from pipeline.core.settings import Typed
 from pipeline.definition.job import HOOKS, Job
 from pipeline.definition.mistakes import check_attributes, check_hooks, check_spelling
+from pipeline.definition.options import hidden_state
+from pipeline.definition.randomness import warn_of_shared_randomness
 from pipeline.definition.shipping import unship
 from pipeline.definition.spec import JobInfo, JobSpec
 from pipeline.records.identity import job_salt
@@ -48,6 +50,8 @@ class LoadedJob:
         check_hooks(job)
         own = {name: _own_attribute(job, name, kind) for name, kind in _OWN.items()}
         check_attributes(job)
+        if not self._spec.pickled:
+            warn_of_shared_randomness(self._found)
         options = {name: getattr(job, name) for name in _option_types(job) if hasattr(job, name)}
         options |= _converted_options(job, self._spec.overrides.options)  # Paths as written.
         return JobInfo(
@@ -56,6 +60,7 @@ class LoadedJob:
             salt=job_salt(job.version, job.merge, job.vectors, options),
             source_hash=self._source_hash(job),
             writes_raw=job._writes_raw,
+            hidden_state=hidden_state(options),
         )
 
     def _guarded(self, verb: str, action: typing.Callable[[], Any]) -> Any:

@@ -35,7 +35,7 @@ def check_spelling(job: Job, attributes: list[str], options: Collection[str]) ->
     """Refuses a name that is nearly a hook's or an attribute's, and that no method uses."""
     owners = [owner for owner in type(job).__mro__ if owner not in (Job, object)]
     members = [member for owner in owners for member in vars(owner).items()]
-    used = {name for _, value in members if (code := _code_of(value)) for name in _names_in(code)}
+    used = {name for _, value in members if (code := _code_of(value)) for name in names_in(code)}
     defined = job._hooks() | {name for name, _ in members}
     for name, value in members:
         if name in (*HOOKS, *attributes, *options) or name in used or name.startswith("_"):
@@ -72,6 +72,6 @@ def _code_of(member: Any) -> types.CodeType | None:
     return getattr(inspect.unwrap(member), "__code__", None) if inspect.isfunction(member) else None
 
 
-def _names_in(code: types.CodeType) -> set[str]:
-    inner = (_names_in(each) for each in code.co_consts if isinstance(each, types.CodeType))
+def names_in(code: types.CodeType) -> set[str]:
+    inner = (names_in(each) for each in code.co_consts if isinstance(each, types.CodeType))
     return set(code.co_names).union(*inner)

@@ -5,10 +5,12 @@ import io
 import pickle
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import cloudpickle
+
+from pipeline.core.errors import BadRecord
 
 _LOCKS = {type(threading.Lock()): "Lock", type(threading.RLock()): "RLock"}
 _CACHED_FUNCTION = type(functools.cache(len))
@@ -66,6 +68,26 @@ def dump_items(value: Any, in_band: Callable[[pickle.PickleBuffer], bool] | None
     stream = io.BytesIO()
     _ItemPickler(stream, protocol=5, buffer_callback=in_band).dump(value)
     return stream.getvalue()
+
+
+def pickled(value: Any) -> bytes:
+    try:
+        return dump_items(value)
+    except Exception as error:
+        where = next((f" (in {name!r})" for name in _unpicklable_fields(value)), "")
+        raise BadRecord(
+            f"The item cannot be pickled{where}, so it cannot go to the next stage's process: "
+            f"{error}. Return plain data, arrays or tensors, and keep files, locks and "
+            "connections on the job."
+        ) from None
+
+
+def _unpicklable_fields(value: Any) -> Iterable[Any]:
+    for name, inner in value.items() if isinstance(value, dict) else ():
+        try:
+            dump_items(inner)
+        except Exception:
+            yield name
 
 
 def ship(job: Any) -> bytes:

@@ -43,6 +43,7 @@ class JobInfo(Struct, frozen=True):
     salt: bytes  # Everything in a fingerprint but the record.
     source_hash: str
     writes_raw: bool
+    hidden_state: bytes = b""  # Of options whose text does not show it. It follows the salt.
 
     @property
     def custom_write(self) -> bool:
@@ -84,10 +85,12 @@ def spec_from_settings(job: JobSettings) -> JobSpec:
 
 def spec_from_object(job: Any, overrides: JobSettings) -> JobSpec:
     from pipeline.definition.job import Job
+    from pipeline.definition.randomness import warn_of_shared_randomness
     from pipeline.definition.shipping import ship
 
     if not isinstance(job, Job) and not (isinstance(job, type) and issubclass(job, Job)):
         raise UsageError(f"The job must be a Job, a subclass of Job or a job's name, not {job!r}.")
+    warn_of_shared_randomness(job)
     try:
         pickled = ship(job)
     except UsageError:

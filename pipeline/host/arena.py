@@ -15,6 +15,7 @@ from functools import lru_cache
 from typing import Any
 
 from pipeline.definition.shipping import dump_items, is_simple_array
+from pipeline.definition.snapshots import copied
 from pipeline.protocol.messages import Payload
 
 SLAB_BYTES = 2**36  # Address space only: a slab takes the memory that was written to it.
@@ -22,7 +23,6 @@ _SMALLEST_MAPPED = 2**15
 _MOST_IDLE_MAPPINGS = 64
 _MAPPED_FOR_WRITING = 2**27
 _POPULATE_WRITE = 23  # MADV_POPULATE_WRITE, which Linux has from 5.14.
-_HELD_ONCE = 3  # By the item, by our own dict, and as the argument that counts them.
 # In the top byte of a pagemap entry: 0x80 present, 0x40 swapped, 0x20 still the file's page.
 _IS_TOUCHED = bytes(bool(flags & 0xC0 and not flags & 0x20) for flags in range(256))
 
@@ -93,15 +93,9 @@ class Packer:
         self._extents: list[tuple[int, int]] = []
         self._placeholders: dict[pickle.PickleBuffer, tuple[int, int]] = {}
 
-    def early(self, item: Any) -> Any:
-        """Copy an item's large arrays now, while the cache holds them. Returns its stand-in."""
-        if type(item) is not dict:
-            return self._placed(item) if _is_large_array(item) else item
-        large = {name: value for name, value in item.items() if _is_large_array(value)}
-        # An array that the item holds twice must come out as one.
-        if not large or any(sys.getrefcount(large[name]) > _HELD_ONCE for name in large):
-            return item
-        return item | {name: self._placed(array) for name, array in large.items()}
+    def keep(self, array: Any) -> Any:
+        """A stand-in for an array. A large one goes into the slab now, while the cache holds it."""
+        return self._placed(array) if _is_large_array(array) else copied(array)
 
     def put(self, value: Any) -> Payload:
         self._extents = []

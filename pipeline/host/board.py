@@ -12,6 +12,8 @@ import time
 from array import array
 from collections.abc import Iterable
 
+from pipeline.host.syscalls import memfd_create
+
 _SLOTS = 128
 _SLOT_WORDS = 2**14
 _SLOT_BYTES = 8 * _SLOT_WORDS
@@ -30,7 +32,7 @@ def mark(task: int, index: int = _WHOLE_TASK) -> int:
 
 
 def create() -> int:
-    descriptor = os.memfd_create("pipeline-board")
+    descriptor = memfd_create("pipeline-board")
     os.ftruncate(descriptor, _BOARD_BYTES)
     os.lseek(descriptor, 0, os.SEEK_END)
     return descriptor

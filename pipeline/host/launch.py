@@ -5,7 +5,7 @@ import socket
 import subprocess
 from typing import NamedTuple
 
-from pipeline.host import board, processes
+from pipeline.host import board, processes, syscalls
 
 INSIDE_WORKER = "_PIPELINE_WORKER"
 
@@ -35,7 +35,7 @@ _early: list[Template] = []
 
 
 def create_arena() -> int:
-    descriptor = os.memfd_create("pipeline-chunks")
+    descriptor = syscalls.memfd_create("pipeline-chunks")
     os.ftruncate(descriptor, 2**56)  # It takes no memory, and lets any slab be mapped.
     return descriptor
 

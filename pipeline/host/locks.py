@@ -6,6 +6,7 @@ import struct
 from pathlib import Path
 
 _FLOCK = struct.Struct("hhqqi4x")
+_GET, _SET, _SET_AND_WAIT = 36, 37, 38  # F_OFD_*, which some builds of Python lack.
 
 
 class Lock:
@@ -15,7 +16,7 @@ class Lock:
     def acquire(self, shared: bool = False, wait: bool = False) -> bool:
         request = _request(fcntl.F_RDLCK if shared else fcntl.F_WRLCK)
         try:
-            fcntl.fcntl(self.descriptor, fcntl.F_OFD_SETLKW if wait else fcntl.F_OFD_SETLK, request)
+            fcntl.fcntl(self.descriptor, _SET_AND_WAIT if wait else _SET, request)
         except BlockingIOError:
             return False
         return True
@@ -29,7 +30,7 @@ class Lock:
 def is_held(path: Path, shared_only: bool = False) -> bool:
     try:
         with path.open("rb") as file:
-            answer = fcntl.fcntl(file, fcntl.F_OFD_GETLK, _request(fcntl.F_WRLCK))
+            answer = fcntl.fcntl(file, _GET, _request(fcntl.F_WRLCK))
     except FileNotFoundError:
         return False
     kind: int = _FLOCK.unpack(answer)[0]

@@ -2,6 +2,7 @@
 
 import contextlib
 import operator
+from collections.abc import Callable
 from hashlib import sha256
 from typing import Any
 
@@ -18,7 +19,7 @@ def index_of(packed: list[Any], info: JobInfo, limit: int) -> Index:
     with contextlib.suppress(Exception):  # One by one, each record's fault is found and named.
         if index := _all_at_once(packed, info, limit):
             return index
-    return _one_by_one(packed, info, limit)
+    return one_by_one(packed, info, limit, {}, lambda number: None)
 
 
 def ascending_span(keys: list[Any]) -> tuple[Any, Any] | None:
@@ -37,23 +38,32 @@ def _all_at_once(packed: list[Any], info: JobInfo, limit: int) -> Index | None:
     if not texts and max(map(len, encoded)) > limit:
         return None
     salt = info.salt
-    prints = [fingerprint(salt + each) for each in encoded]
-    return Index(keys_of(records, encoded, info.key), prints, {})
+    fingerprints = [fingerprint(salt + each) for each in encoded]
+    return Index(keys_of(records, encoded, info.key), fingerprints, {})
 
 
-def _one_by_one(packed: list[Any], info: JobInfo, limit: int) -> Index:
+def one_by_one(
+    packed: list[Any],
+    info: JobInfo,
+    limit: int,
+    broken: dict[int, str],
+    before: Callable[[int], None],
+) -> Index:
     make_key = key_maker(info.key)
-    keys, prints, errors = index = Index([], [], {})
+    keys, fingerprints, errors = index = Index([], [], {})
     for number, raw in enumerate(packed):
         try:
+            if number in broken:
+                raise BadRecord(broken[number])
+            before(number)
             record, is_json = checked(unpacked(raw))
             encoded = canonical_json(record) if is_json else canonical(record)
             if len(encoded) > limit and type(raw) is not str:
                 raise BadRecord(too_large(limit))
             keys.append(make_key(record, encoded))
-            prints.append(fingerprint(info.salt + encoded))
+            fingerprints.append(fingerprint(info.salt + encoded))
         except Exception as error:
             errors[number] = describe(error)
             keys.append(None)
-            prints.append(sha256(ascii(raw).encode()).digest()[:DIGEST_BYTES])
+            fingerprints.append(sha256(ascii(raw).encode()).digest()[:DIGEST_BYTES])
     return index

@@ -39,12 +39,12 @@ class Index(NamedTuple):
     """Who a block's records are. One in `errors` has no key, and its print digests its text."""
 
     keys: list[Any]
-    prints: list[bytes]
+    fingerprints: list[bytes]
     errors: dict[int, str]
 
     def digest(self, at: int) -> bytes:
         """What the ledger knows a record by."""
-        return self.prints[at] if at in self.errors else key_digest(self.keys[at])
+        return self.fingerprints[at] if at in self.errors else key_digest(self.keys[at])
 
 
 class Stager:

@@ -17,9 +17,27 @@ Db = Database[dict[str, Any]]
 
 _ON_A_MAJORITY = WriteConcern(w="majority", j=True, wtimeout=10_000)
 _JOURNALED = WriteConcern(w=1, j=True)
-# Network trouble, elections, shutdowns, and a write that has yet to reach a majority.
-_TRANSIENT_CODES = {6, 7, 64, 89, 91, 133, 134, 189, 262, 9001, 10107, 11600, 11602, 13435, 13436}
+# Network trouble, time limits, elections, shutdowns, and a write that has yet to reach a majority.
+_TRANSIENT_CODES = {
+    6,
+    7,
+    50,
+    64,
+    89,
+    91,
+    133,
+    134,
+    189,
+    262,
+    9001,
+    10107,
+    11600,
+    11602,
+    13435,
+    13436,
+}
 _REFUSED_CODES = {13, 18, 8000}
+_NO_MAJORITY_CODE = 64
 _DISK_FULL_CODE = 14031
 _DEFAULTS: dict[str, Any] = {
     "appname": "pipeline",
@@ -31,8 +49,12 @@ _DEFAULTS: dict[str, Any] = {
 }
 
 
-def connect(settings: MongoSettings, **options: Any) -> Db:
-    """Nothing is sent until the database is used. Write through `durable`."""
+def connect(settings: MongoSettings, for_hooks: bool = False, **options: Any) -> Db:
+    """Nothing is sent until the database is used. Write through `durable`.
+
+    The URI's timeoutMS is for the hooks' queries: our own bulk calls may rightly take longer.
+    """
+    options |= {} if for_hooks else {"timeoutMS": None}
     uri = settings.uri or ""
     unset = {name: value for name, value in _DEFAULTS.items() if name.lower() not in uri.lower()}
     try:
@@ -94,7 +116,9 @@ def as_fatal(error: BaseException) -> PipelineError | None:
 def brief(error: BaseException) -> str:
     """The cause alone: the driver appends its topology, and whole documents."""
     details = getattr(error, "details", None) or {}
-    inner = [*details.get("writeErrors", ()), *details.get("writeConcernErrors", ()), details]
+    if isinstance(error, errors.WTimeoutError) or _NO_MAJORITY_CODE in _codes(error):
+        return "no majority of the replica set confirms the writes"
+    inner = [*details.get("writeConcernErrors", ()), *details.get("writeErrors", ()), details]
     text = next((each["errmsg"] for each in inner if "errmsg" in each), str(error))
     text = re.split(r" \(configured timeouts|, Timeout: |, full error", text)[0]
     return hide_passwords(text[:500]).rstrip(".")

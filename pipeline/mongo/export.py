@@ -8,7 +8,7 @@ from pymongo.errors import PyMongoError
 from pipeline.core.errors import CannotFinish
 from pipeline.core.settings import MongoSettings
 from pipeline.mongo.client import as_fatal, brief, connect
-from pipeline.mongo.documents import BOOKKEEPING
+from pipeline.mongo.documents import BOOKKEEPING, results_of
 from pipeline.mongo.values import vectors_as_lists
 from pipeline.records.identity import comparable
 
@@ -19,7 +19,7 @@ _PAGE = 500
 def exported(settings: MongoSettings, collection: str, job: str | None) -> Iterator[str]:
     """The job's documents, or with no job all of them, in the order of their `_id`."""
     db = connect(settings)
-    query = {f"{BOOKKEEPING}.{job}": {"$exists": True}} if job else {}
+    query = results_of(job) if job else {}
     last = None
     try:
         # By pages, since the server drops a cursor that a slow reader leaves idle. `min` bounds

@@ -3,6 +3,7 @@
 import contextlib
 import pickle
 import threading
+import time
 from collections.abc import Hashable, Iterable, Mapping, MutableMapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -17,7 +18,9 @@ Item = TypeVar("Item", bound=MutableMapping[str, Any])
 
 _CONTAINERS = {dict, list}
 _NO_MATCH = [None]
+_COLLATION_SECONDS = 10  # It changes only when the collection is made again.
 _local = threading.local()
+_collations: dict[tuple[int, str], tuple[bool, float]] = {}
 
 
 def join(
@@ -96,6 +99,8 @@ def _find(
     top = by.partition(".")[0]
     hidden = unasked and top != "_id" and all(name.partition(".")[0] != top for name in names or ())
 
+    if not all_are(values, int) and _has_collation(collection):
+        return _paired_by_server(collection, values, by, projection, top if hidden else None)
     documents = collection.find(query, projection, batch_size=2**20).to_list()
     if by == "_id":
         identities = _identities([document["_id"] for document in documents])
@@ -106,6 +111,40 @@ def _find(
             found.setdefault(identity, []).append(document)
         if hidden:
             document.pop(top, None)
+    return found
+
+
+def _has_collation(collection: "Collection[Any]") -> bool:
+    """Whether the server has its own idea of equal texts there, as when it ignores their case."""
+    place, now = (id(collection.database.client), collection.full_name), time.monotonic()
+    known, until = _collations.get(place, (False, 0.0))
+    if now > until:
+        known = "collation" in collection.options()
+        _collations[place] = known, now + _COLLATION_SECONDS
+    return known
+
+
+def _paired_by_server(
+    collection: "Collection[Any]",
+    values: list[Any],
+    by: str,
+    projection: list[str] | None,
+    hidden: str | None,
+) -> dict[Hashable, list[Any]]:
+    asked = [value for value in values if not isinstance(value, list)]  # $lookup would unwind it.
+    shaping = [{"$project": dict.fromkeys(projection or ["_id"], 1)}] * (projection is not None)
+    lookup = {"from": collection.name, "localField": "v", "foreignField": by, "as": "found"}
+    stages: list[dict[str, Any]] = [
+        {"$limit": 1},
+        {"$replaceWith": {"v": {"$literal": list(map(bson_scalar, asked))}}},
+        {"$unwind": {"path": "$v", "includeArrayIndex": "at"}},
+        {"$lookup": {**lookup, "pipeline": shaping}},
+        {"$unwind": "$found"},
+    ]
+    found: dict[Hashable, list[Any]] = {}
+    for pair in collection.aggregate(stages):
+        pair["found"].pop(hidden, None)
+        found.setdefault(comparable(asked[pair["at"]]), []).append(pair["found"])
     return found
 
 

@@ -13,19 +13,22 @@ from pymongo.read_concern import ReadConcern
 
 from pipeline.core.errors import CannotFinish, UsageError
 from pipeline.definition.spec import JobInfo
+from pipeline.mongo.bulk import Bulk
 from pipeline.mongo.client import Db, primary
 from pipeline.mongo.documents import (
     BOOKKEEPING,
     FINGERPRINT,
     FORMAT,
-    MERGED_FIELDS,
     PART_COUNT,
     VERSION,
+    mark_path,
     part_id,
+    stored_ids,
 )
 from pipeline.mongo.orphan_writes import outlast_writes
+from pipeline.mongo.sharding import refuse_other_shard_keys
 from pipeline.protocol.orders import Survey
-from pipeline.records.chunk import Stored
+from pipeline.records.chunk import Chunk, Stored
 from pipeline.records.identity import comparable
 
 _WHOLE = Stored(whole=True)
@@ -50,6 +53,8 @@ def survey(db: Db, info: JobInfo) -> Survey:
     listed = _listing(db, info.collection)
     if listed and listed.get("type") != "collection" and not info.custom_write:
         raise UsageError(f"{info.collection} is a {listed['type']}. Choose another --collection.")
+    if not info.custom_write and info.merge is not True:
+        refuse_other_shard_keys(db, info.collection)
     generation = b""
     if info.custom_write:
         # Marks count only for this very collection, so that dropping it recomputes.
@@ -65,7 +70,7 @@ def survey(db: Db, info: JobInfo) -> Survey:
     return Survey(empty, parts and not info.custom_write, generation)
 
 
-def find(db: Db, info: JobInfo, known: Survey, keys: list[Any], prints: list[bytes]) -> Found:
+def find(db: Db, info: JobInfo, known: Survey, keys: list[Any], fingerprints: list[bytes]) -> Found:
     if known.empty or not keys:
         return Found([None] * len(keys), [False] * len(keys))
     # A write that may yet be rolled back is not finished work.
@@ -80,7 +85,7 @@ def find(db: Db, info: JobInfo, known: Survey, keys: list[Any], prints: list[byt
                 parts.setdefault(key, {})[number] = mark
 
     found = Found([], [])
-    for key, fingerprint in zip(keys, prints, strict=True):
+    for key, fingerprint in zip(keys, fingerprints, strict=True):
         identity = comparable(key)
         whole, own_parts = wholes.get(identity), parts.get(identity)
         if own_parts:
@@ -93,12 +98,22 @@ def find(db: Db, info: JobInfo, known: Survey, keys: list[Any], prints: list[byt
         elif whole is None:
             state, unchanged = None, False
         else:
-            fields = whole.get(MERGED_FIELDS)
-            state = Stored(True, (), tuple(fields)) if fields else _WHOLE
-            unchanged = whole[FINGERPRINT] == fingerprint
+            state, unchanged = _WHOLE, whole[FINGERPRINT] == fingerprint
         found.stored.append(state)
         found.unchanged.append(unchanged)
     return found
+
+
+def refresh(bulk: Bulk, info: JobInfo, chunk: Chunk) -> None:
+    """Give the records' stored documents the chunk's fingerprints."""
+    path = f"{mark_path(info.name)}.{FINGERPRINT}"
+    bulk.update(
+        [
+            {"q": {"_id": {"$eq": each}, path: {"$exists": True}}, "u": {"$set": {path: new}}}
+            for key, new, stored in zip(chunk.keys, chunk.fingerprints, chunk.stored, strict=True)
+            for each in stored_ids(key, stored)
+        ]
+    )
 
 
 def _marks(collection: Collection[Any], info: JobInfo, query: Any) -> list[tuple[Any, Any]]:

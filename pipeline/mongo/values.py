@@ -41,13 +41,15 @@ class Encoder:
                 return self.encode(self.storable(document))
             raise BadRecord(next(self._faults(document, ""), f"Cannot store: {error}")) from None
         if len(data) > DOCUMENT_BYTES:
-            fields = document.get("$set", document)
-            largest = max(fields, key=lambda name: len(self._alone(fields[name])))
+            largest = max(document, key=lambda name: len(self._alone(document[name])))
             raise BadRecord(
                 f"The result takes {size(len(data))}, over MongoDB's limit of 16 MiB for a "
                 f"document. Its largest field is {largest!r}: shrink it, or split the record."
             )
         return data
+
+    def unchecked(self, document: Mapping[str, Any]) -> bytes:
+        return bson.encode(document, False, self._options)
 
     def encode_all(self, documents: list[dict[str, Any]]) -> list[bytes] | None:
         """One call of the encoder costs as much as a small document. None if any is at fault."""
@@ -60,7 +62,7 @@ class Encoder:
             start = data.index(0, end) + 1  # After the member's type and number.
             end = start + _length_at(data, start)[0]
             encoded.append(data[start:end])
-        return encoded if max(map(len, encoded)) <= DOCUMENT_BYTES else None
+        return encoded if max(map(len, encoded), default=0) <= DOCUMENT_BYTES else None
 
     def storable(self, value: Any) -> Any:
         """The value in types that pymongo accepts, for a custom `write`."""
@@ -104,8 +106,7 @@ class Encoder:
             for name, inner in value.items() if isinstance(value, Mapping) else enumerate(value):
                 if named and (not isinstance(name, str) or "\0" in name):
                     yield f"Cannot store {path or 'the result'!r}: {name!r} is no name for a field."
-                inside = "" if name == "$set" and not path else f"{path}.{name}".lstrip(".")
-                yield from self._faults(inner, inside)
+                yield from self._faults(inner, f"{path}.{name}".lstrip("."))
             return
         try:
             self._alone(value)

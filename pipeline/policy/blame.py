@@ -14,15 +14,19 @@ _WEIGHT: dict[Cause, int] = {"killed": 1, "memory": 2, "crashed": 4, "hung": 4}
 _GUILTY = 4
 
 
+_WAYS = 8  # Each level costs a death, and so a model's load. Each way costs only a call.
+
+
 class Replay(NamedTuple):
     pick: Sequence[int]
-    careful: bool = False
+    isolated: bool = False  # Nothing else runs in the process meanwhile.
+    singly: bool = False  # One record a call.
     strikes: int = 0
 
 
-def split(group: Sequence[T], failure_rate: float = 0.0) -> list[Sequence[T]]:
+def split(group: Sequence[T], failure_rate: float = 0.0, ways: int = 2) -> list[Sequence[T]]:
     """What to try after a group raised: halves while failures are rare, smaller as they rise."""
-    size = (len(group) + 1) // 2
+    size = -(-len(group) // ways)
     if failure_rate > 0:
         size = max(1, math.floor(min(size, 0.5 / failure_rate)))
     return [group[start : start + size] for start in range(0, len(group), size)]
@@ -39,20 +43,20 @@ def after_death(
     suspects = list(task.pick if running is None else sorted(set(running)))
     if cause == "innocent" or not suspects:
         return [task], []
-    if task.careful and len(task.pick) == 1:
+    if task.isolated and len(task.pick) == 1:
         strikes = task.strikes + _WEIGHT[cause]
         return ([], suspects) if strikes >= _GUILTY else ([task._replace(strikes=strikes)], [])
-    if cause == "killed" and not task.strikes and not task.careful:
+    if cause == "killed" and not task.strikes and not task.isolated:
         return [task._replace(strikes=1)], []
-    if task.careful and running is None:
-        return [Replay(half, careful=True) for half in split(suspects)], []
 
     cleared = set(suspects)
     others = [index for index in task.pick if index not in cleared]
-    untried = [index for index in others if task.careful and index > suspects[0]]
+    untried = [index for index in others if task.singly and index > suspects[0]]
     passed = others[: len(others) - len(untried)]
-    replays = [Replay(untried, careful=True), Replay(passed)]
-    replays = [replay for replay in replays if replay.pick]
+    replays = [each for each in (Replay(untried, True, True), Replay(passed)) if each.pick]
     if cause == "hung" and alone and len(suspects) == 1:  # Waiting that long again proves no more.
         return replays, suspects
-    return [Replay(suspects, careful=True), *replays], []
+    if cause == "hung" and not task.singly:  # Each level would cost the whole time limit.
+        return [Replay(suspects, True, True), *replays], []
+    groups = split(suspects, ways=_WAYS)
+    return [*(Replay(each, True, task.singly or len(each) == 1) for each in groups), *replays], []

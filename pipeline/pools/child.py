@@ -9,7 +9,7 @@ import time
 from typing import Any
 
 from pipeline.core.settings import LimitSettings
-from pipeline.host import board
+from pipeline.host import board, syscalls
 from pipeline.host.channel import SupervisorEnd
 from pipeline.host.launch import Ties
 from pipeline.host.processes import DUMP_SIGNAL, Vitals, vitals
@@ -34,7 +34,7 @@ class Child:
         self.inherited_bytes = 0
         self.footprint = Footprint(0, 0, 0)
         self.cpu_seconds = 0.0
-        self.sentence: tuple[Cause, str, str] | None = None  # Why we ended it, or it gave up.
+        self.kill_reason: tuple[Cause, str, str] | None = None  # Why we ended it, or it gave up.
         self._hung: dict[int, list[int] | None] | None = None
         self._loading_since = time.monotonic()
         self._frozen_since = 0.0
@@ -42,7 +42,7 @@ class Child:
 
     def examine(self, limits: LimitSettings, now: float) -> None:
         """End the process if it is frozen or stuck."""
-        if self.sentence or not (found := self.pid and vitals(self.pid)):
+        if self.kill_reason or not (found := self.pid and vitals(self.pid)):
             return
         self._measure(found)
         self._frozen_since = (self._frozen_since or now) if found.stopped else 0.0
@@ -73,7 +73,7 @@ class Child:
         return len(self._calls)
 
     def kill(self, cause: Cause, error: str, stack: str = "") -> None:
-        self.sentence = self.sentence or (cause, error, stack)
+        self.kill_reason = self.kill_reason or (cause, error, stack)
         self.cut_lifeline()
         self._signal(signal.SIGKILL)
 
@@ -83,13 +83,13 @@ class Child:
             os.close(self._lifeline)
             self._lifeline = -1
 
-    def bury(self) -> Died:
+    def reap(self) -> Died:
         """Once the process has ended: say why, and free what it held."""
         found = vitals(self.pid) if self.pid else None
         if found and found.wait_status is not None:  # Unreaped, so the group is still its own.
             with contextlib.suppress(OSError):
                 os.killpg(self.pid, signal.SIGKILL)
-        cause, error, stack = self.sentence or self._own_end(found and found.wait_status)
+        cause, error, stack = self.kill_reason or self._own_end(found and found.wait_status)
         running = board.running(self._board) if self._hung is None else self._hung
         if self.popen:
             self.popen.wait()
@@ -152,7 +152,7 @@ class Child:
     def _signal(self, number: int) -> None:
         if self.pidfd >= 0:
             with contextlib.suppress(ProcessLookupError):
-                signal.pidfd_send_signal(self.pidfd, number)
+                syscalls.pidfd_send_signal(self.pidfd, number)
 
 
 def _in_hook(stack: str) -> bool:

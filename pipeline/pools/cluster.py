@@ -53,7 +53,7 @@ class RayPool:
         self._workers: list[_Remote] = []
         self._spare: dict[tuple[str, bool], list[Any]] = defaultdict(list)
         self._unheard: list[tuple[Any, Any]] = []
-        self._wake = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        self._woken, self._wake = os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK)
         RayPool._open += 1
         try:
             self._connect()
@@ -107,9 +107,12 @@ class RayPool:
     def wait(self, seconds: float) -> list[tuple[Any, Any]]:
         for worker in self._workers:
             self._call(worker)
-        select.select([self._local.fileno(), self._wake], [], [], 0 if self._unheard else seconds)
+        poll = select.poll()
+        for descriptor in (self._local.fileno(), self._woken):
+            poll.register(descriptor, select.POLLIN)
+        poll.poll(0 if self._unheard else 1000 * seconds)
         with contextlib.suppress(BlockingIOError):
-            os.eventfd_read(self._wake)
+            os.read(self._woken, 2**16)
         events, self._unheard = self._unheard, []
         for child, message in self._local.wait(0):
             if isinstance(message, Done) and message.payload:
@@ -136,6 +139,7 @@ class RayPool:
             ray.shutdown()
         wake, self._wake = self._wake, -1
         os.close(wake)
+        os.close(self._woken)
 
     def _end_spare_actors(self) -> None:
         """They still reserve their cores and GPUs."""
@@ -193,7 +197,7 @@ class RayPool:
 
     def _awaken(self, _: object) -> None:
         with contextlib.suppress(OSError, ValueError):
-            os.eventfd_write(self._wake, 1)
+            os.write(self._wake, b"!")
 
     def _answers(self, worker: _Remote) -> Iterator[Any]:
         while worker.calls and worker.calls[0].done():

@@ -13,7 +13,7 @@ from pipeline.core import log
 from pipeline.core.errors import CannotFinish, UsageError
 from pipeline.core.settings import Settings
 from pipeline.definition.spec import JobInfo, JobSpec
-from pipeline.host import arena, launch, processes, slabs
+from pipeline.host import arena, launch, processes, slabs, syscalls
 from pipeline.host.gpus import find_gpus
 from pipeline.policy.memory import relieve
 from pipeline.pools.child import Child
@@ -114,8 +114,8 @@ class LocalPool:
             self._poller.modify(worker.channel, select.EPOLLIN | select.EPOLLOUT)
 
     def stop(self, worker: Child, gently: bool = False) -> None:
-        if gently and worker.ready and not worker.sentence:
-            worker.sentence = "innocent", "", ""
+        if gently and worker.ready and not worker.kill_reason:
+            worker.kill_reason = "innocent", "", ""
             worker.channel.send(None)
             self._leaving[worker] = time.monotonic() + _GENTLE_SECONDS
         else:
@@ -177,7 +177,7 @@ class LocalPool:
                     break
                 self.wait(0.05)
         for child in self._children:
-            child.bury()
+            child.reap()
         self._poller.close()
         self._slabs.close()
 
@@ -204,10 +204,10 @@ class LocalPool:
     def _found(self, child: Child, pid: int) -> None:
         if not child.pid:
             with contextlib.suppress(ProcessLookupError):
-                child.pidfd, child.pid = os.pidfd_open(pid), pid
+                child.pidfd, child.pid = syscalls.pidfd_open(pid), pid
                 self._watch(child.pidfd, child)
-                if child.sentence:
-                    child.kill(*child.sentence)
+                if child.kill_reason:
+                    child.kill(*child.kill_reason)
 
     def _watch(self, descriptor: int, child: Child) -> None:
         self._watched[descriptor] = child
@@ -226,7 +226,7 @@ class LocalPool:
             self._unwatch(child.pidfd)
             self._children.remove(child)
             self._leaving.pop(child, None)
-            messages.append(child.bury())
+            messages.append(child.reap())
             if child.pid and not child.popen:
                 self._ask_template(child.pid, [])
         for message in filter(None, messages):
@@ -246,7 +246,7 @@ class LocalPool:
             case Waiting():
                 child.waiting = bool(message.reason)
             case Poisoned():
-                child.sentence = "crashed", message.error, message.traceback
+                child.kill_reason = "crashed", message.error, message.traceback
                 return None
             case Done():
                 child.reached("warm")
@@ -303,7 +303,7 @@ class LocalPool:
         for child in self._children:
             child.examine(self._settings.limits, now)
         workers = [each for each in self._children if each.ready and each is not self._template]
-        living = [each for each in workers if not each.sentence]
+        living = [each for each in workers if not each.kill_reason]
         shared = self._slabs.used_bytes() + (self._template.footprint.now if self._template else 0)
         chosen, action = relieve(
             [each.footprint for each in living], shared, self._memory_limit

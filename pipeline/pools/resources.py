@@ -1,5 +1,7 @@
 """What a pool has to work with."""
 
+import functools
+
 from msgspec import Struct
 
 from pipeline.core.log import size
@@ -17,10 +19,14 @@ class Resources(Struct, frozen=True):
     hosts: int = 1
 
 
+# What is available falls as our own workers grow, so a reload must not measure it again.
+memory_at_start = functools.cache(usable_memory)
+
+
 def memory_limit(settings: Settings) -> Limit:
     if isinstance(settings.limits.memory_bytes, int):
         return Limit(settings.limits.memory_bytes, "set by limits.memory_bytes")
-    usable = usable_memory()
+    usable = memory_at_start()
     return Limit(int(0.8 * usable.value), f"80% of {usable.reason}")
 
 

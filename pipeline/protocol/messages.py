@@ -30,6 +30,7 @@ class Role(Struct, frozen=True):
     device: Device | None = None
     cores: int = 1
     first_batch: int = 1
+    consumers: int = 1  # On its device.
 
 
 class Payload(Struct, frozen=True):
@@ -51,7 +52,8 @@ class Task(Struct):
     payload: Any
     pick: Sequence[int] = ()  # Indices into the chunk.
     folder: str = ""
-    careful: bool = False  # One record a call, and nothing else in the process.
+    isolated: bool = False  # Nothing else runs in the process meanwhile.
+    singly: bool = False  # One record a call.
     items: int = 0  # The consumer's credit that it uses.
     slab: int = 0  # Where the output goes.
 
@@ -100,7 +102,7 @@ class Done(Struct):
     answer: Any = None  # To an order.
 
 
-class Appetite(Struct):
+class Credit(Struct):
     """A consumer's credit, and its figures."""
 
     items: int  # How many more it wants.

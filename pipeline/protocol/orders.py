@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from pipeline.core.settings import InputSettings
 
@@ -58,6 +58,7 @@ class Identify(Struct):
     """Work out a block's keys and fingerprints. The answer is the Block, with its index."""
 
     block: Block
+    broken: dict[int, str] = field(default_factory=dict)  # Records that end whoever reads them.
 
 
 class Deduplicate(Struct):

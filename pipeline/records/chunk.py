@@ -17,12 +17,15 @@ class Parts(list[Any]):
     """The items or results of a record that was split. A dropped record has none."""
 
 
+def is_dropped(value: Any) -> bool:
+    return type(value) is Parts and not value
+
+
 class Stored(NamedTuple):
     """What the job has in MongoDB for a record, from an earlier run."""
 
     whole: bool = False
     parts: tuple[int, ...] = ()
-    fields: tuple[str, ...] = ()  # Those that a merge set.
 
 
 class _Marshalled(Struct):
@@ -37,7 +40,7 @@ class Chunk(Struct):
 
     rows: list[int]  # Positions in the run's input, from 0.
     keys: list[Any]
-    prints: list[bytes]
+    fingerprints: list[bytes]
     stored: list[Stored | None]
     values: list[Any]  # Records, then items, then results, as the stages go.
 
@@ -47,10 +50,10 @@ class Chunk(Struct):
         breadth = _FIELDS_WORTH_CHECKING * len(values)
         if values and type(values[0]) in (dict, tuple) and is_plain(values, _DEPTH, breadth):
             values = _Marshalled(values)
-        return Chunk, (self.rows, self.keys, self.prints, self.stored, values)
+        return Chunk, (self.rows, self.keys, self.fingerprints, self.stored, values)
 
     def pick(self, indices: Sequence[int]) -> "Chunk":
-        columns: Any = self.rows, self.keys, self.prints, self.stored, self.values
+        columns: Any = self.rows, self.keys, self.fingerprints, self.stored, self.values
         if isinstance(indices, range):
             return Chunk(*(column[indices.start : indices.stop] for column in columns))
         return Chunk(*([column[index] for index in indices] for column in columns))

@@ -2,14 +2,13 @@
 
 import bisect
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any
 
 from pipeline.core import log
 from pipeline.core.errors import StoppedEarly
 from pipeline.inputs import staging
-from pipeline.inputs.records import parse
 from pipeline.protocol.messages import Failure
 from pipeline.protocol.orders import Block
 from pipeline.records.codec import encode_record
@@ -20,17 +19,32 @@ _SHOWN = 3
 
 
 class Failures:
+    """An earlier failure stays open until its record has a new outcome."""
+
     def __init__(
-        self, ledger: Ledger, run: int, target: str, blocks: list[Block], failed_before: set[int]
+        self, ledger: Ledger, run: int, target: str, blocks: list[Block], before: dict[int, bytes]
     ) -> None:
         self._ledger, self._run, self._target = ledger, run, target
-        self._blocks, self._failed_before = blocks, failed_before
+        self._blocks, self._before = blocks, before  # The digests of the rows that failed before.
         self._load = lru_cache(4)(self._load_block)
         self._count = 0
         self._tried: dict[int, list[int]] = {}  # By a block's first row, until its turn comes.
         self._next_row = 0
         self._first_tried: list[int] = []
-        self._early: dict[int, FailedRecord] = {}
+        self._failed_early: set[int] = set()
+
+    def starting(self, block: Block) -> None:
+        """Whatever happens from here on, a retry must not bring back an older version."""
+        rows = range(block.first_row, block.first_row + block.count)
+        if again := self._before and [row for row in rows if row in self._before]:
+            newer = (self._described(Failure(row, "", "")) for row in again)
+            self._ledger.renew_failures(
+                self._target, ((f.file, f.line, f.folder, f.record, f.digest) for f in newer)
+            )
+
+    def ended(self, rows: Iterable[int]) -> None:
+        if digests := self._before and [self._before[row] for row in rows if row in self._before]:
+            self._ledger.close_failures(self._target, digests, except_of=self._run)
 
     def block_of(self, row: int) -> Block:
         return self._blocks[self._number_of(row)]
@@ -38,7 +52,8 @@ class Failures:
     def tried(self, block: Block, rows: Sequence[int], failures: list[Failure]) -> None:
         """Note which of a block's records need work. Blocks may come in any order."""
         if len(self._first_tried) < FIRST_TRIED:
-            tried = sorted({*rows, *(failure.row for failure in failures)} - self._failed_before)
+            tried = sorted({*rows, *(failure.row for failure in failures)})
+            tried = [row for row in tried if row not in self._before]
             self._tried[block.first_row] = tried[:FIRST_TRIED]
             while self._next_row in self._tried:
                 self._first_tried += self._tried.pop(self._next_row)
@@ -56,14 +71,14 @@ class Failures:
                 log.warn(
                     f"{_place(record)} failed in {record.stage}: {record.error.splitlines()[0]}"
                 )
-            if len(self._first_tried) < FIRST_TRIED or record.row <= self._first_tried[-1]:
-                self._early[record.row] = record
+            early = len(self._first_tried) < FIRST_TRIED or record.row <= self._first_tried[-1]
+            if early and record.row not in self._before:
+                self._failed_early.add(record.row)
 
     def stop_if_all_fail(self) -> None:
-        if len(self._first_tried) == FIRST_TRIED and all(
-            row in self._early for row in self._first_tried
-        ):
-            first = self._early[self._first_tried[0]]
+        tried = self._first_tried
+        if len(tried) == FIRST_TRIED and self._failed_early.issuperset(tried):
+            first = next(each for each in self._ledger.failures(self._run) if each.row == tried[0])
             raise StoppedEarly(
                 f"Stopped early: the first {FIRST_TRIED} records tried all failed. The first, "
                 f"{_place(first)}, failed in {first.stage}: {first.error}\n{first.traceback}"
@@ -91,7 +106,7 @@ class Failures:
             error=log.hide_passwords(failure.error) or "(no message)",
             traceback=log.hide_passwords(failure.traceback),
             folder=os.fsencode(block.folder),
-            record=None if at in index.errors else encode_record(parse(staged.raw(at))),
+            record=None if at in index.errors else encode_record(staged.raw(at)),
         )
 
 

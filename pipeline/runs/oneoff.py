@@ -8,8 +8,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from pipeline.core.config import job_settings
-from pipeline.core.errors import PipelineError, UsageError
+from pipeline.core.errors import UsageError
 from pipeline.core.settings import Settings
 from pipeline.core.summary import Summary
 from pipeline.definition.spec import JobSpec
@@ -50,7 +49,7 @@ def run_once(
                 "Those failures are of another job, collection or server. Give retry the same "
                 "--job, --collection and --uri as their run had."
             )
-        request = replace(request, input=settings.input, settings=job_settings(settings))
+        request = replace(request, input=settings.input, given=settings.given)
         number = ledger.add("run", request)
         ledger.start(number, presence.target)
         run = Run(session, ledger, presence, ledger.get(number), records)
@@ -59,7 +58,9 @@ def run_once(
             for _ in run.steps():
                 watch(run)
         except BaseException as error:
-            status = error.exit_status if isinstance(error, PipelineError) else INTERRUPTED
+            status = (
+                getattr(error, "exit_status", 3) if isinstance(error, Exception) else INTERRUPTED
+            )
             with contextlib.suppress(sqlite3.Error):
                 ledger.save_progress(number, run.summary)
                 ledger.finish(number, "failed", status, str(error) or "It was interrupted.")

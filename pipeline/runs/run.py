@@ -66,7 +66,7 @@ class Run:
         self._published_at = time.monotonic()
 
     def steps(self) -> Steps:
-        self._presence.scratch.mkdir(0o700, exist_ok=True)
+        self._ledger.state.folder(f"scratch/{self._presence.target}")
         try:
             for _ in self._phases():
                 self._publish()
@@ -86,7 +86,7 @@ class Run:
         self._presence.publish({})
 
     def _phases(self) -> Steps:
-        session, request, target = self._session, self.entry.request, self._presence.target
+        session, target = self._session, self._presence.target
         survey = None
         if self.entry.kind == "run" and session.server_is_up():
             survey = yield from self._reach_server()  # A wrong URI should not wait for a long read.
@@ -96,16 +96,11 @@ class Run:
         watched = yield from intake.deduplicate(blocks, self._ledger.failed_digests(target))
         survey = survey or (yield from self._reach_server())
 
-        # A retry's records exist only as those failures, which must stay until it is through.
-        if watched and request.retry is None:
-            self._ledger.close_failures(target, set(watched.values()))
-        failures = Failures(self._ledger, self.entry.id, target, blocks, set(watched))
+        failures = Failures(self._ledger, self.entry.id, target, blocks, watched)
         yield from self._work_through(blocks, survey, failures)
         if self._winding_down:
             return
         assert self.summary.finished == self.summary.records, self.summary
-        if request.retry is not None:
-            self._ledger.close_failures(target, set(watched.values()), except_of=self.entry.id)
         self._remark()
         self.complete = True
 
@@ -141,9 +136,12 @@ class Run:
         while self._unchecked or flow.has_work:
             while self._unchecked and len(queue) < 2 * self._supervisor.stages["input"].slots:
                 block = self._unchecked.popleft()
+                if request.retry is None:
+                    failures.starting(block)
                 queue.append(Work(Check(block, survey, force), folder=block.folder))
             flow.more_is_coming = bool(self._unchecked)
             failed = []
+            ended: list[int] = []
             for _, work, done in self._session.step():
                 if done is None:
                     rows = [work.rows[at] for at in work.pick]
@@ -160,10 +158,16 @@ class Run:
                 if isinstance(work.payload, Check) and work.payload.rows is None:
                     flow.records_to_come -= work.payload.block.count
                     failures.tried(work.payload.block, done.rows, done.failures)
+                rows = [work.rows[at] for at in work.pick] if done.task else []
+                if isinstance(work.payload, Check) and work.payload.rows is None:
+                    first = work.payload.block.first_row
+                    rows = list(range(first, first + work.payload.block.count))
+                ended += set(rows).difference(done.rows)
                 failed += done.failures
                 self._count(done)
             if failed:
                 failures.record(failed)
+            failures.ended(ended)
             failures.stop_if_all_fail()
             yield
 

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from pipeline.core import log
 from pipeline.core.errors import UsageError, install_hint
 from pipeline.core.settings import MongoSettings, Settings
+from pipeline.core.uris import database_in
 from pipeline.definition.spec import JobInfo, JobSpec
 from pipeline.mongo.private.server import PrivateServer
 from pipeline.pools.local import LocalPool
@@ -19,7 +20,7 @@ from pipeline.scheduler.flow import Outcome
 from pipeline.scheduler.supervisor import STEP_SECONDS, Supervisor
 from pipeline.state.folder import StateFolder
 
-_FIRST_CONTACT_SECONDS = 3.0
+_FIRST_CONTACT_SECONDS = 2.0
 
 
 def uses_private_server(settings: Settings) -> bool:
@@ -30,6 +31,7 @@ def uses_private_server(settings: Settings) -> bool:
 def mongo_settings(settings: Settings) -> Iterator[MongoSettings]:
     """The settings of a server that is up, for a command that needs no workers."""
     if not uses_private_server(settings):
+        _point_out_database(settings.mongo)
         yield settings.mongo
         return
     with contextlib.closing(PrivateServer(StateFolder(settings.state_dir).path)) as server:
@@ -105,6 +107,7 @@ class Session:
             )
         else:
             log.say(f"Results go to {target} at {where}")
+        _point_out_database(self.settings.mongo)
         self.supervisor.announce_devices()
 
     def server_is_up(self) -> bool:
@@ -125,6 +128,15 @@ class Session:
         finally:
             if self._server:
                 self._server.close()
+
+
+def _point_out_database(mongo: MongoSettings) -> None:
+    named, unchosen = database_in(mongo.uri), mongo.database == MongoSettings().database
+    if unchosen and named not in ("", "admin", mongo.database):
+        log.warn(
+            f"results are in the database {mongo.database!r}. The {named!r} in mongo.uri only "
+            f"says where to log in: pass --database {named} to use that database."
+        )
 
 
 def _pool(settings: Settings, spec: JobSpec) -> Pool:

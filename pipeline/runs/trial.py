@@ -16,14 +16,13 @@ from pipeline.core import log
 from pipeline.core.errors import CannotFinish, PipelineError, describe, user_traceback
 from pipeline.core.settings import Settings
 from pipeline.definition.loading import LoadedJob
-from pipeline.definition.shipping import unship
+from pipeline.definition.shipping import pickled, unship
 from pipeline.definition.spec import JobSpec
 from pipeline.host import gpus
 from pipeline.inputs import sources
 from pipeline.inputs.files import read_records
 from pipeline.inputs.records import checked
 from pipeline.mongo.client import as_fatal, brief, connect, is_outage
-from pipeline.mongo.documents import Documents
 from pipeline.mongo.join import take_tallies
 from pipeline.pools.resources import local_resources
 from pipeline.protocol.orders import Source
@@ -31,11 +30,11 @@ from pipeline.records.chunk import Parts
 from pipeline.records.codec import canonical
 from pipeline.records.identity import key_maker
 from pipeline.runs.session import mongo_settings
-from pipeline.workers.assignment import pickled
 from pipeline.workers.attempts import one_each
 from pipeline.workers.preprocess import as_value
 from pipeline.workers.runtimes.base import Runtime
-from pipeline.workers.runtimes.frameworks import imported_runtimes
+from pipeline.workers.runtimes.frameworks import imported_runtimes, uses_another_framework
+from pipeline.workers.sinks import sink_for
 
 
 class Step(Struct):
@@ -85,7 +84,7 @@ class _Trial:
         self._info = info = loaded.info(job)
         self._db: Any = None
         if "setup_db" in info.hooks or ("lookup" in info.hooks and not info.writes_raw):
-            self._db = connect(stack.enter_context(mongo_settings(settings)))
+            self._db = connect(stack.enter_context(mongo_settings(settings)), for_hooks=True)
             stack.callback(self._db.client.close)
             self._must("setup_db failed", lambda: job.setup_db(self._db))
         self._must("The job would not start", job._prepare)
@@ -146,7 +145,7 @@ class _Trial:
             results = value if type(value) is Parts else [value]
             for number, result in enumerate(results):
                 part = (number, len(value)) if type(value) is Parts else None
-                Documents(self._info).prepare(result, key, b"", None, part)
+                sink_for(self._info, stores=True).encode(result, key, b"", part)
         return None
 
     def _load_model(self, settings: Settings, stack: contextlib.ExitStack) -> None:
@@ -154,7 +153,7 @@ class _Trial:
         device = gpus.choose(settings.device.use, inventory)[0]
         os.environ["CUDA_VISIBLE_DEVICES"] = device.uuid
         reasons = [each.unusable() for each in imported_runtimes(True, 1.0, False) if device.uuid]
-        if reasons and all(reasons):
+        if reasons and all(reasons) and not uses_another_framework():
             log.warn(f"{device.label} IS NOT BEING USED: {reasons[0]}.")
             device = gpus.CPU
         started = time.perf_counter()

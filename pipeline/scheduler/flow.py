@@ -9,7 +9,7 @@ from pipeline.policy.chunking import chunk_records, queue_fill
 from pipeline.policy.sizing import MOST_THREADS
 from pipeline.pools.pool import Pool
 from pipeline.protocol.messages import Died, Done, Drain, Failure, Task
-from pipeline.protocol.orders import Check, Prepare
+from pipeline.protocol.orders import Check, Identify, Prepare
 from pipeline.scheduler.stage import Stage, Work, Worker
 
 _PREFETCH = 2  # Tasks at a single-threaded worker, so that it never waits for the next.
@@ -72,7 +72,7 @@ class Flow:
             stage.meter.tasks += 1
             stage.meter.records += count
             stage.meter.task_seconds += done.seconds
-        if work.pick and not work.careful and stage.name != "infer":
+        if work.pick and not work.isolated and stage.name != "infer":
             # Smaller chunks would only make crowded cores more crowded.
             seconds = done.seconds - done.seconds_without_core
             stage.cost = stage.cost.plus(count, seconds, done.nbytes)
@@ -100,20 +100,27 @@ class Flow:
         unexplained = not death.running and death.cause in ("crashed", "memory")
         for task, work in reversed(tasks.items()) if not self.abandoned else ():
             if stage.name == "input":
-                self._replay_order(stage, work, death)
+                self._replay_order(stage, work, death, death.running.get(task))
                 continue
             running = death.running.get(task, None if unexplained else [])
-            before = blame.Replay(work.pick, work.careful, work.strikes)
+            before = blame.Replay(work.pick, work.isolated, work.singly, work.strikes)
             replays, guilty = blame.after_death(before, running, death.cause, death.alone)
             stage.queue.extendleft(work.part(*replay) for replay in reversed(replays))
             error = f"Its worker had to be replaced: {death.error}"
             failures = [Failure(work.rows[at], stage.name, error, death.traceback) for at in guilty]
             if failures:
-                self.outcomes.append(Outcome(stage.name, work, Done(task, failures=failures)))
+                self.outcomes.append(Outcome(stage.name, work, Done(0, failures=failures)))
         tasks.clear()
 
-    def _replay_order(self, stage: Stage, work: Work, death: Died) -> None:
+    def _replay_order(
+        self, stage: Stage, work: Work, death: Died, running: list[int] | None
+    ) -> None:
         work.strikes += _ORDER_DEATHS[death.cause]
+        if isinstance(order := work.payload, Identify) and death.cause in ("memory", "crashed"):
+            if work.singly and running:
+                order.broken[running[0]] = f"Its reader had to be replaced: {death.error}"
+                work.strikes = 0
+            work.isolated = work.singly = True
         if work.strikes < _MOST_ORDER_DEATHS:
             stage.queue.appendleft(work)
             return
@@ -133,7 +140,7 @@ class Flow:
         return self.queue_fill(stage) >= 1
 
     def _pop(self, stage: Stage) -> Work:
-        fresh = stage.name == "preprocess" and not stage.queue[0].careful
+        fresh = stage.name == "preprocess" and not stage.queue[0].isolated
         size = self.chunk_records() if fresh else 0
         work = stage.queue.popleft()
         if 0 < size < len(work.pick):
@@ -147,9 +154,9 @@ class Flow:
         ready = [
             each
             for each in stage.workers
-            if each.ready and not each.retiring and not each.is_careful
+            if each.ready and not each.retiring and not each.is_isolated
         ]
-        if stage.queue[0].careful:
+        if stage.queue[0].isolated:
             return next((worker for worker in ready if not worker.tasks), None)
         if stage.name == "infer":
             return min(filter(self._is_hungry, ready), key=self._seconds_of_work, default=None)
@@ -170,7 +177,9 @@ class Flow:
         worker.tasks[task] = work
         self._pool.send(
             worker.handle,
-            Task(task, work.payload, work.pick, work.folder, work.careful, work.items),
+            Task(
+                task, work.payload, work.pick, work.folder, work.isolated, work.singly, work.items
+            ),
         )
         if worker.device:
             self._sent_items[worker] = self._sent_items.get(worker, 0) + work.items
@@ -199,10 +208,10 @@ class Flow:
         exhausted = not (
             self.more_is_coming or infer.queue or any(stage.has_work for stage in earlier)
         )
-        careful_next = bool(infer.queue) and infer.queue[0].careful
+        isolated_next = bool(infer.queue) and infer.queue[0].isolated
         for consumer in infer.workers:
             waiting_is_futile = (
-                exhausted or careful_next or consumer.retiring or self._is_stuffed(consumer)
+                exhausted or isolated_next or consumer.retiring or self._is_stuffed(consumer)
             )
             draining = bool(consumer.tasks) and waiting_is_futile
             if draining != consumer.draining:

@@ -59,7 +59,7 @@ class Sizer:
         for name, stage in self._stages.items():
             if name == "infer":
                 self._review_consumers(stage, used, idle)
-            elif stage.workers:
+            elif stage.workers and not stage.serial:
                 self._review(
                     stage,
                     stage.meter.since(self._marks[name]),

@@ -9,7 +9,7 @@ from msgspec import Struct, field
 from pipeline.policy.chunking import Cost
 from pipeline.policy.sizing import MOST_THREADS
 from pipeline.pools.pool import Handle
-from pipeline.protocol.messages import Appetite, Device, Usage
+from pipeline.protocol.messages import Credit, Device, Usage
 
 
 class Work(Struct):
@@ -21,13 +21,18 @@ class Work(Struct):
     folder: str = ""
     items: int = 0
     nbytes: int = 0
-    careful: bool = False
+    isolated: bool = False
+    singly: bool = False
     strikes: int = 0
 
-    def part(self, pick: Sequence[int], careful: bool = False, strikes: int = 0) -> "Work":
+    def part(
+        self, pick: Sequence[int], isolated: bool = False, singly: bool = False, strikes: int = 0
+    ) -> "Work":
         share = len(pick) / len(self.pick)
         items, nbytes = round(self.items * share), round(self.nbytes * share)
-        return Work(self.payload, self.rows, pick, self.folder, items, nbytes, careful, strikes)
+        return Work(
+            self.payload, self.rows, pick, self.folder, items, nbytes, isolated, singly, strikes
+        )
 
 
 class Worker(Struct, eq=False):
@@ -40,12 +45,12 @@ class Worker(Struct, eq=False):
     tasks: dict[int, Work] = field(default_factory=dict)
     usage: Usage = field(default_factory=lambda: Usage(0.0, 0, False))
     # For a consumer:
-    appetite: Appetite = field(default_factory=lambda: Appetite(0, 0, 0.0, 0, 0.0, 0, 0))
+    appetite: Credit = field(default_factory=lambda: Credit(0, 0, 0.0, 0, 0.0, 0, 0))
     draining: bool = False
 
     @property
-    def is_careful(self) -> bool:
-        return any(work.careful for work in self.tasks.values())
+    def is_isolated(self) -> bool:
+        return any(work.isolated for work in self.tasks.values())
 
 
 class Meter(Struct):
@@ -70,6 +75,7 @@ class Stage:
     def __init__(self, name: str, slots: int, threaded: bool, bulk: bool = False) -> None:
         self.name, self.slots, self.threaded = name, slots, threaded
         self.bulk = bulk  # It runs no hook, and waits only for our own bulk calls to MongoDB.
+        self.serial = False  # Its hook may never run in more processes than it has slots.
         self.thread_processes = 1
         self.queue: deque[Work] = deque()
         self.workers: list[Worker] = []

@@ -15,8 +15,8 @@ from pipeline.host.gpus import CPU
 from pipeline.pools.pool import Handle, Pool
 from pipeline.pools.resources import first_batch
 from pipeline.protocol.messages import (
-    Appetite,
     Cores,
+    Credit,
     Device,
     Died,
     Done,
@@ -63,6 +63,8 @@ class Supervisor:
             )
             for name in ("input", *info.stages, *["write"] * stores)
         ]
+        if stores:
+            stages[-1].serial = serial_write
         self.cores, memory = self.plan.resources.cores.value, self.plan.resources.memory.value
         self.flow = Flow(pool, stages, memory, settings.limits.call_seconds)
         self.stages = self.flow.stages
@@ -167,7 +169,7 @@ class Supervisor:
                     self._start(stage, device)
         elif len(active) > stage.processes:
             min(active, key=lambda worker: len(worker.tasks)).retiring = True
-        elif len(active) < stage.processes:
+        elif len(stage.workers if stage.serial else active) < stage.processes:
             # Later stages start with the first, so that their start-ups overlap.
             soon = self.keep_warm or (
                 stage.name != "input" and bool(self.stages["preprocess"].queue)
@@ -197,6 +199,7 @@ class Supervisor:
             device,
             self._consumer_cores,
             batch,
+            self.devices.count(device) if device else 1,
         )
         worker = Worker(self.pool.start(role), stage, device)
         self._workers[worker.handle] = worker
@@ -222,7 +225,7 @@ class Supervisor:
             case Block():
                 self._progress_at = time.monotonic()
                 self.flow.outcomes.append(Outcome(stage.name, Work(None), Done(0, answer=message)))
-            case Appetite():
+            case Credit():
                 busy = message.busy_seconds - worker.appetite.busy_seconds
                 if finished := message.finished - worker.appetite.finished:
                     stage.cost = stage.cost.plus(finished, busy, 0)

@@ -12,7 +12,8 @@ _REPEAT_SECONDS = 60
 class Waits:
     def __init__(self) -> None:
         self._waits: dict[tuple[object, int], Waiting] = {}
-        self._since = self._said_at = self._outage_since = 0.0
+        self._began: dict[tuple[object, int], float] = {}
+        self._since = self._said_at = 0.0
         self.outage_seconds = float("inf")
 
     @property
@@ -29,23 +30,25 @@ class Waits:
             if not self._waits:
                 self._since = self._said_at = now
                 log.say(f"Waiting for {wait.reason}.")
-            if wait.outage and not self.in_outage:
-                self._outage_since = now
             self._waits[worker, wait.thread] = wait
-        elif self._waits.pop((worker, wait.thread), None) and not self._waits:
-            log.say(f"Going on after waiting for {now - self._since:.1f} s.")
+            since = self._began.setdefault((worker, wait.thread), now)
+            # Only a further failure ends the run: a try that is under way may be going well.
+            if wait.outage and now - since > self.outage_seconds:
+                raise CannotFinish(
+                    f"Gave up waiting for {wait.reason}: it is unreachable. Check that the server "
+                    "is running and that mongo.uri is right, then run again to resume. "
+                    "mongo.outage_seconds sets how long to wait."
+                )
+        elif self._waits.pop((worker, wait.thread), None):
+            del self._began[worker, wait.thread]
+            if not self._waits:
+                log.say(f"Going on after waiting for {now - self._since:.1f} s.")
 
     def forget(self, worker: object) -> None:
         self._waits = {who: wait for who, wait in self._waits.items() if who[0] is not worker}
+        self._began = {who: self._began[who] for who in self._waits}
 
     def check(self, now: float) -> None:
-        outage = next((wait for wait in self._waits.values() if wait.outage), None)
-        if outage and now - self._outage_since > self.outage_seconds:
-            raise CannotFinish(
-                f"Gave up waiting for {outage.reason}: it is unreachable. Check that the server "
-                "is running and that mongo.uri is right, then run again to resume. "
-                "mongo.outage_seconds sets how long to wait."
-            )
         if self._waits and now - self._said_at > _REPEAT_SECONDS:
             self._said_at = now
             log.say(f"Still waiting for {self.reason}, after {log.duration(now - self._since)}.")

@@ -23,15 +23,16 @@ def backlog(ledger: Ledger, presence: Presence) -> Iterator[Entry]:
 
 
 def claim_next(ledger: Ledger, presence: Presence) -> Entry | None:
-    waiting = list(backlog(ledger, presence))
-    for entry in waiting:
+    for entry in backlog(ledger, presence):
         files = (source.path for source in spool.sources_of(ledger.state, entry.request))
         if lost := next((file for file in files if not os.path.isfile(file)), None):
             fail(ledger, entry, 2, f"Its snapshot {lost} is gone. Submit the input again.")
         elif entry.request.target not in (None, presence.target):
             why = "Those failures are of another job, collection or server than the daemon's."
             fail(ledger, entry, 2, why)
-        elif entry.strikes >= MOST_STRIKES and entry is not waiting[-1]:
+        elif entry.strikes >= MOST_STRIKES and any(
+            other.id > entry.id for other in backlog(ledger, presence)
+        ):
             why = (
                 f"The daemon ended {entry.strikes} times while it worked on this, with nothing "
                 "stored, so it was set aside for the next. The log says why."

@@ -231,7 +231,7 @@ class Daemon:
                     if summary.stored and not acquitted:
                         acquitted = True
                         self._ledger.acquit(run.entry.id)
-                    if self._ledger.get(run.entry.id).state == "cancelled":
+                    if self._ledger.state_of(run.entry.id) == "cancelled":
                         log.say(f"Submission {run.entry.id} was cancelled.")
                         break
 

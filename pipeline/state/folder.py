@@ -11,8 +11,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from pipeline.core.errors import CannotFinish, UsageError
+from pipeline.host.ownership import hand_over
 
 _UMASK_LOCK = threading.Lock()
+_OURS = "ledger.", "spool-", "mongo", "running", "scratch", "doorbells"
 
 
 class StateFolder:
@@ -31,6 +33,7 @@ class StateFolder:
             ) from None
         self._stat = self.path.stat()
         self._shared = bool(self._stat.st_mode & stat.S_IWGRP)
+        self._reclaim()
 
     def folder(self, name: str) -> Path:
         path = self.path / name
@@ -44,6 +47,27 @@ class StateFolder:
 
     def is_full(self) -> bool:
         return shutil.disk_usage(self.path).free < 2**20
+
+    def _reclaim(self) -> None:
+        """Mend what root made here before the folder was its owner's and its group's."""
+        for entry in os.scandir(self.path):
+            with contextlib.suppress(FileNotFoundError):
+                found, path = entry.stat(follow_symlinks=False), Path(entry.path)
+                if not entry.name.startswith(_OURS) or entry.is_symlink():
+                    continue
+                if found.st_uid == 0 != self._stat.st_uid:
+                    if os.geteuid() != 0 and not os.access(path, os.R_OK | os.W_OK):
+                        raise UsageError(
+                            f"{path} belongs to root. Run `sudo pipeline status --state-dir "
+                            f"{self.path}` once, which hands it to the folder's owner."
+                        )
+                    if entry.is_dir():
+                        hand_over(path, self._stat)
+                    elif found.st_nlink == 1:
+                        self._hand_over(path)
+                private = not found.st_mode & stat.S_IWGRP and entry.name != "mongo"
+                if self._shared and private and os.geteuid() in (0, found.st_uid):
+                    path.chmod(0o770 if entry.is_dir() else 0o660)
 
     def _create(self, path: Path, create: Callable[[], None]) -> Path:
         if not os.path.lexists(path):

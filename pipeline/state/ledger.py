@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Struct, field
 
 from pipeline.core.errors import UsageError
-from pipeline.core.settings import InputSettings, JobSettings
+from pipeline.core.settings import Given, InputSettings, JobSettings
 from pipeline.core.summary import Summary
 from pipeline.host.locks import Lock
 from pipeline.protocol.orders import Source
@@ -66,7 +66,8 @@ class Request(Struct, frozen=True):
     sources: list[Source] = field(default_factory=list)
     input: InputSettings = field(default_factory=InputSettings)
     job: JobSettings = field(default_factory=JobSettings)  # Of a submission: whom it is for.
-    settings: dict[str, Any] = field(default_factory=dict)  # Of a run, for `retry` to start from.
+    settings: dict[str, Any] = field(default_factory=dict)  # In place of `given`, in older runs.
+    given: list[Given] = field(default_factory=list)  # Of a run, for `retry` to start from.
     force: bool = False
     snapshot: str = ""  # Its folder in the spool, where the sources' paths start.
     retry: int | None = None  # The run whose failures are the input; 0 for every run.
@@ -137,8 +138,18 @@ class Ledger:
         query = f"SELECT * FROM runs WHERE {where} ORDER BY id DESC LIMIT ?"
         return [_entry(row) for row in self._db.execute(query, (*values, newest))][::-1]
 
-    def unfinished(self) -> list[Entry]:
-        return self.entries("state IN ('queued', 'running')")
+    def state_of(self, id: int) -> State | None:
+        """Unlike `get`, this does not decode the request, which may list any number of files."""
+        row = self._db.execute("SELECT state FROM runs WHERE id = ?", (id,)).fetchone()
+        return row[0] if row else None
+
+    def unfinished(self) -> Iterator[Entry]:
+        """Oldest first, and each read only when its turn comes."""
+        first = "SELECT min(id) AS id FROM runs WHERE state = '{}' AND id > :after"
+        query = f"SELECT min(id) FROM ({first.format('queued')} UNION {first.format('running')})"
+        id = 0
+        while id := self._db.execute(query, {"after": id}).fetchone()[0]:
+            yield from self.entries("id = ?", id)
 
     def latest(self) -> Entry | None:
         found = self.entries("started = (SELECT max(started) FROM runs)")
@@ -181,9 +192,9 @@ class Ledger:
 
     def close_interrupted_runs(self, target: str) -> None:
         """For the holder of a target: whoever held it before and left no word was killed."""
-        for entry in self.unfinished():
-            if entry.kind == "run" and entry.target == target:
-                self.finish(entry.id, "failed", 130, "It was interrupted.")
+        query = "SELECT id FROM runs WHERE state = 'running' AND kind = 'run' AND target = ?"
+        for (id,) in self._db.execute(query, (target,)).fetchall():
+            self.finish(id, "failed", 130, "It was interrupted.")
 
     def requeue(self, id: int) -> None:
         self._change(id, state="queued", strikes=0)
@@ -246,6 +257,15 @@ class Ledger:
             self._db.executemany(
                 "DELETE FROM failures WHERE target = ? AND digest = ? AND run != ?",
                 ((target, digest, except_of) for digest in digests),
+            )
+
+    def renew_failures(self, target: str, newer: Iterable[tuple[Any, ...]]) -> None:
+        """Each of `newer` is a file, a line, a folder and a record, and their key's digest."""
+        with self._transaction():
+            self._db.executemany(
+                "UPDATE failures SET file = ?, line = ?, folder = ?, record = ? "
+                "WHERE digest = ? AND target = ?",
+                ((*values, target) for values in newer),
             )
 
     def source_of(self, target: str, version: object) -> str | None:

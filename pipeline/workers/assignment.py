@@ -4,23 +4,23 @@ import operator
 import threading
 import time
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
 from itertools import accumulate, repeat
 from typing import Any
 
 from msgspec.structs import replace
 
 from pipeline.core.errors import BadRecord, describe, user_traceback
-from pipeline.definition.shipping import dump_items, unship
+from pipeline.definition.shipping import dump_items, pickled, unship
+from pipeline.definition.snapshots import snapshot
 from pipeline.host import arena
 from pipeline.host.board import mark
-from pipeline.mongo.documents import Documents, Part
+from pipeline.mongo.documents import Part
 from pipeline.protocol.messages import Done, Failure, Task
 from pipeline.records.chunk import Chunk, Parts, compact
 from pipeline.workers.context import Context
+from pipeline.workers.sinks import sink_for
 
 _TAKEN: Any = object()
-_documents = lru_cache(Documents)
 
 
 class Assignment:
@@ -36,6 +36,7 @@ class Assignment:
             self._opened.value = None
         self.packer = arena.Packer(context.arena, task.slab, self._opened)
         self._first_mark = mark(task.id, 0)
+        self._sink = sink_for(context.info, context.role.stores)
         self._failures: dict[int, Failure] = {}
         self._spare: tuple[arena.Opened, list[Any]] | None = None
         self._sparing = threading.Lock()
@@ -86,36 +87,35 @@ class Assignment:
         return taken
 
     def keep(self, positions: Sequence[int], results: list[Any]) -> None:
-        """Take a hook's results. Final ones are encoded at once: the job may reuse its buffers."""
-        context, chunk = self._context, self.chunk
-        kept: list[Any] | None = None if context.is_last_before_write else results
-        if kept is None and context.role.stores and not self._sizes and len(results) > 2:
-            keys, prints = (map(each.__getitem__, positions) for each in (chunk.keys, chunk.prints))
-            kept = _documents(context.info).prepare_all(results, keys, prints)
+        """Take a hook's results, before it can reuse their buffers."""
+        chunk, kept = self.chunk, None
+        if not self._context.is_last_before_write:
+            more_calls = len(positions) < len(self.items)
+            kept = list(map(snapshot, results)) if more_calls else results
+        elif not self._sizes and len(results) > 2:
+            keys, prints = (
+                map(each.__getitem__, positions) for each in (chunk.keys, chunk.fingerprints)
+            )
+            kept = self._sink.encode_all(results, keys, prints)
         if kept is None:
             for position, result in zip(positions, results, strict=True):
-                self._keep_final(position, result)
+                self._encode(position, result)
         elif isinstance(positions, range):
             self.results[positions.start : positions.stop] = kept
         else:
             for position, result in zip(positions, kept, strict=True):
                 self.results[position] = result
 
-    def _keep_final(self, position: int, result: Any) -> None:
-        context = self._context
+    def _encode(self, position: int, result: Any) -> None:
         index, chunk = self.owners[position], self.chunk
+        part: Part | None = None
+        if self._sizes and (size := self._sizes[index]):
+            part = position - self._starts[index], size
         try:
-            if (context.info.writes_raw and context.info.custom_write) or not context.role.stores:
-                self.results[position] = pickled(result)
-                return
-            part: Part | None = None
-            if self._sizes and (size := self._sizes[index]):
-                part = position - self._starts[index], size
-            self.results[position] = _documents(context.info).prepare(
-                result, chunk.keys[index], chunk.prints[index], chunk.stored[index], part
-            )
+            key, fingerprint = chunk.keys[index], chunk.fingerprints[index]
+            self.results[position] = self._sink.encode(result, key, fingerprint, part)
         except Exception as error:
-            self.fail(position, error, "write" if context.role.stores else None)
+            self.fail(position, error, "write" if self._context.role.stores else None)
 
     def fail(self, position: int, error: BaseException, stage: str | None = None) -> None:
         self.fail_record(self.owners[position], describe(error), user_traceback(error), stage)
@@ -198,23 +198,3 @@ class Assignment:
 
 def _flat(values: list[Any]) -> list[Any]:
     return [item for value in values for item in (value if type(value) is Parts else (value,))]
-
-
-def pickled(value: Any) -> bytes:
-    try:
-        return dump_items(value)
-    except Exception as error:
-        where = next((f" (in {name!r})" for name in _unpicklable_fields(value)), "")
-        raise BadRecord(
-            f"The item cannot be pickled{where}, so it cannot go to the next stage's process: "
-            f"{error}. Return plain data, arrays or tensors, and keep files, locks and "
-            "connections on the job."
-        ) from None
-
-
-def _unpicklable_fields(value: Any) -> Iterable[Any]:
-    for name, inner in value.items() if isinstance(value, dict) else ():
-        try:
-            dump_items(inner)
-        except Exception:
-            yield name

@@ -1,9 +1,10 @@
 """Calls a hook on a batch and, if it raises, on smaller ones until the bad record is alone."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from pipeline.core.errors import BadRecord, describe
+from pipeline.definition.snapshots import snapshot
 from pipeline.mongo.client import as_fatal
 from pipeline.policy.blame import split
 from pipeline.workers.context import Context
@@ -70,7 +71,9 @@ def one_each(hook: str, returned: Any, count: int) -> list[Any]:
             f"{hook} returned {'None' if returned is None else type(returned).__name__}. "
             "It must return a list with one value for each item, in order."
         )
-    values = returned if type(returned) is list else list(returned)
+    values = returned
+    if type(values) is not list:
+        values = list(map(snapshot, values) if isinstance(values, Iterator) else values)
     if len(values) != count:
         raise BadRecord(
             f"{hook} returned {len(values)} values for {count} items. It must return one for each "

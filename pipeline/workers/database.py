@@ -20,6 +20,10 @@ _TRIES_WHILE_SERVER_IS_WELL = 5
 _NO_SERVER = errors.ServerSelectionTimeoutError, errors.NotPrimaryError, errors.OperationFailure
 
 
+def _may_be_the_hooks(error: errors.PyMongoError) -> bool:
+    return isinstance(error, errors.ExecutionTimeout) or not isinstance(error, _NO_SERVER)
+
+
 class Database:
     def __init__(self, context: Context) -> None:
         self._context = context
@@ -29,7 +33,7 @@ class Database:
 
     @property
     def own(self) -> Db:
-        """Like `for_hooks`, it may meet an outage, so use it inside `patiently`."""
+        """Like `for_hooks`, it may meet an outage, so use it inside `with_retries`."""
         return durable(self._own)
 
     @property
@@ -43,11 +47,12 @@ class Database:
     @cached_property
     def _for_hooks(self) -> Db:
         """A hook's query may take as long as `limits.call_seconds` allows."""
-        return connect(self._context.settings.mongo)
+        return connect(self._context.settings.mongo, for_hooks=True)
 
-    def patiently(self, call: Callable[[], T], in_hook: bool = False) -> T:
-        """Repeat the call until no outage interrupts it. The supervisor limits the wait."""
+    def with_retries(self, call: Callable[[], T], in_hook: bool = False) -> T:
+        """Repeat the call until no outage interrupts it. The scheduler limits the wait."""
         thread, pause, own_faults = threading.get_ident(), 0.0, 0
+        send = self._context.channel.send
         try:
             while True:
                 try:
@@ -56,30 +61,36 @@ class Database:
                     if not is_outage(error):
                         raise
                     self._context.board.slot.clear()
-                    if in_hook and not isinstance(error, _NO_SERVER) and self._answers():
+                    if in_hook and _may_be_the_hooks(error) and self._answers():
                         own_faults += 1  # Such as a query that always outlasts its own timeout.
                         if own_faults == _TRIES_WHILE_SERVER_IS_WELL:
                             raise
-                    self._context.channel.send(Waiting(thread, f"MongoDB ({brief(error)})", True))
-                pause = min(2.0, 2 * pause + 0.05)
-                time.sleep(pause)
+                    waiting = Waiting(thread, f"MongoDB ({brief(error)})", True)
+                    lost_contact = in_hook and isinstance(error, errors.ConnectionFailure)
+                send(waiting)
+                time.sleep(pause := min(2.0, 2 * pause + 0.05))
+                if lost_contact:  # The hook's next call may be long, and is no part of the outage.
+                    while not self._answers():
+                        send(waiting)
+                        time.sleep(pause)
+                    send(Waiting(thread))
         finally:
             if pause:
-                self._context.channel.send(Waiting(thread))
+                send(Waiting(thread))
 
     def hook(self, call: Callable[[], T]) -> T:
-        """`patiently`, for the user's code."""
+        """`with_retries`, for the user's code."""
         self._hooks_running.add(threading.get_ident())
         self._hook_started.set()
         try:
-            return self.patiently(call, in_hook=True)
+            return self.with_retries(call, in_hook=True)
         finally:
             self._hooks_running.discard(threading.get_ident())
 
     def _answers(self) -> bool:
         with contextlib.suppress(errors.OperationFailure):  # A refusal is an answer.
             try:
-                self._for_hooks.command("ping")
+                self._own.command("ping")
             except (errors.ConnectionFailure, errors.ConfigurationError):
                 return False
         return True

@@ -17,7 +17,7 @@ from pipeline.core.errors import describe, user_traceback
 from pipeline.mongo.client import as_fatal
 from pipeline.policy.batching import Batch, Entry, Window
 from pipeline.policy.blame import split
-from pipeline.protocol.messages import Appetite, Cores, Drain, Poisoned, Task
+from pipeline.protocol.messages import Cores, Credit, Drain, Poisoned, Task
 from pipeline.workers.assignment import Assignment
 from pipeline.workers.attempts import Attempts, one_each
 from pipeline.workers.context import Context, Stage
@@ -50,6 +50,7 @@ class Infer(Stage):
         self._pace = Pace(context.role, self.job._one_at_a_time, time.monotonic())
         self._attempts = Attempts(context)
         self._one_call = contextlib.nullcontext() if self.info.thread_safe else threading.Lock()
+        self._may_overlap = self._model.on_gpu or self._pace.lanes > 1
         self._arrivals: queue.SimpleQueue[Task] = queue.SimpleQueue()
 
         self._changed = threading.Condition()  # Guards all that follows, and the pace.
@@ -58,7 +59,7 @@ class Infer(Stage):
         self._lanes = self._running = self._received = self._held = self._finished = 0
         self._draining = self._exclusive = False
         self._busy_seconds = self._busy_at = self._reported_at = 0.0
-        self._reported = Appetite(0, 0, 0.0, 0, 0.0, 0, 0)
+        self._reported = Credit(0, 0, 0.0, 0, 0.0, 0, 0)
         self._free_bytes = 0
 
         sys.setswitchinterval(0.001)  # A lane that the device has answered should not wait long.
@@ -102,8 +103,9 @@ class Infer(Stage):
             self._held += len(entries)
             if entries:
                 self._pace.arrived(entries)
-            if assignment.task.careful:
-                self._urgent.extend(Turn(Batch([entry]), alone=True) for entry in entries)
+            if assignment.task.isolated:
+                groups = self._attempts.groups(entries, assignment.task.singly)
+                self._urgent.extend(Turn(Batch(list(group)), alone=True) for group in groups)
             else:
                 self._window.add(entries)
             self._report()
@@ -131,7 +133,7 @@ class Infer(Stage):
             raise
 
     def _exit_if_poisoned(self, error: BaseException) -> None:
-        if faults.is_sticky(error):
+        if self._model.runtime.is_ruined(error):
             self.context.last_words(Poisoned(describe(error), user_traceback(error)))
 
     def _next_turn(self, lane: int) -> Turn:
@@ -238,7 +240,7 @@ class Infer(Stage):
                 runtime.before_infer(in_turn)
                 try:
                     results = one_each("infer", self.job.infer(items), len(entries))
-                    fetch = runtime.collect(results, snapshot=in_turn and self._lanes > 1)
+                    fetch = runtime.collect(results, reused=in_turn and self._may_overlap)
                 except BaseException:
                     runtime.settle()
                     raise
@@ -276,6 +278,8 @@ class Infer(Stage):
                 and model.could_ever_fit(fault.error)
             ):
                 model.wait_for_room()
+            elif turn.alone and not turn.asked and faults.is_doubtful(fault.error):
+                return self._convict(entries, fault)
             elif turn.alone and not turn.asked:
                 fault = fault._replace(
                     error=f"It does not fit on {model.device.label} alone. {fault.error}"
@@ -313,7 +317,7 @@ class Infer(Stage):
             self._reported_at = now
         if due or (wanted > 0 >= credit) or (idle and last.finished != self._finished):
             self._count_busy_time()
-            self._reported = Appetite(
+            self._reported = Credit(
                 wanted,
                 self._received,
                 self._busy_seconds,

@@ -1,9 +1,13 @@
 """The input stage: stages the records, identifies them, and sends on those that need work."""
 
 import contextlib
+import operator
 import time
+from itertools import compress, count
 from pathlib import Path
 from typing import Any
+
+from msgspec.structs import replace
 
 from pipeline.core.errors import CannotFinish, InputError, describe, user_traceback
 from pipeline.host import arena
@@ -11,8 +15,9 @@ from pipeline.host.board import mark
 from pipeline.inputs import staging
 from pipeline.inputs.duplicates import Duplicates, Marks
 from pipeline.inputs.files import read_records
-from pipeline.inputs.identify import ascending_span, index_of
+from pipeline.inputs.identify import ascending_span, index_of, one_by_one
 from pipeline.mongo import progress
+from pipeline.mongo.bulk import Bulk
 from pipeline.mongo.client import as_fatal
 from pipeline.protocol.messages import Done, Failure, Task
 from pipeline.protocol.orders import Block, Check, Deduplicate, Identify, Prepare, Read, Survey
@@ -36,7 +41,7 @@ class Input(Stage):
             case Read():
                 done.answer = self._read(order, task)
             case Identify():
-                done.answer = self._identify(order.block)
+                done.answer = self._identify(order, task)
             case Deduplicate():
                 done.answer = self._deduplicate(order)
             case Check():
@@ -60,9 +65,9 @@ class Input(Stage):
                 ) from None
             self.context.board.slot.clear()
         if not self.context.role.stores:
-            database.patiently(lambda: database.own.command("ping"))
+            database.with_retries(lambda: database.own.command("ping"))
             return Survey(True, False, b"")
-        return database.patiently(lambda: progress.survey(database.own, self.info))
+        return database.with_retries(lambda: progress.survey(database.own, self.info))
 
     def _read(self, order: Read, task: Task) -> list[Block] | InputError:
         stager = staging.Stager(
@@ -77,9 +82,15 @@ class Input(Stage):
             return error  # It ends this input, not the workers.
         return stager.finish()
 
-    def _identify(self, block: Block) -> Block:
-        limit = self.context.settings.limits.record_bytes
-        index = index_of(staging.load_records(block).records, self.info, limit)
+    def _identify(self, order: Identify, task: Task) -> Block:
+        block, limit = order.block, self.context.settings.limits.record_bytes
+        records, slot = staging.load_records(block).records, self.context.board.slot
+        if task.singly:
+            index = one_by_one(
+                records, self.info, limit, order.broken, lambda at: slot.show_one(mark(task.id, at))
+            )
+        else:
+            index = index_of(records, self.info, limit)
         block.index, block.span = staging.save_index(block, index), ascending_span(index.keys)
         return block
 
@@ -102,16 +113,16 @@ class Input(Stage):
                     marks.set(row)
             for row in duplicates.finish():
                 marks.set(row)
-        return watched
+            return {row: each for row, each in watched.items() if marks.read(row, 1) == b"\0"}
 
     def _check(self, order: Check, task: Task) -> Done:
         block, database = order.block, self._database
         index = staging.load_index(block)
-        prints = index.prints
-        if order.survey.generation:
-            prints = [fingerprint(order.survey.generation + each) for each in prints]
+        fingerprints = _mixed(order.survey.generation + self.info.hidden_state, index.fingerprints)
         rows = list(range(block.first_row, block.first_row + block.count))
-        chunk = Chunk(rows, index.keys, prints, [None] * block.count, list(range(block.count)))
+        chunk = Chunk(
+            rows, index.keys, fingerprints, [None] * block.count, list(range(block.count))
+        )
         done = Done(task.id)
         if order.rows is not None:
             chunk = chunk.pick([row - block.first_row for row in order.rows])
@@ -127,9 +138,15 @@ class Input(Stage):
                     [at for at in chunk.values if not replaced[at] and at not in index.errors]
                 )
 
-        found = database.patiently(
-            lambda: progress.find(database.own, self.info, order.survey, chunk.keys, chunk.prints)
-        )
+        found = self._find(order.survey, chunk.keys, chunk.fingerprints)
+        if self.info.hidden_state and not all(found.unchanged):
+            # Results from before the hidden state was fingerprinted are taken to be of this one.
+            former = _mixed(order.survey.generation, [index.fingerprints[n] for n in chunk.values])
+            kept = self._find(order.survey, chunk.keys, former).unchanged
+            stale = replace(chunk, stored=found.stored).pick(list(compress(count(), kept)))
+            bulk = Bulk(progress.marks_collection(database.own, self.info), database.with_retries)
+            progress.refresh(bulk, self.info, stale)
+            found.unchanged = list(map(operator.or_, found.unchanged, kept))
         chunk.stored = found.stored
         if not order.force and any(found.unchanged):
             done.counts["unchanged"] = sum(found.unchanged)
@@ -145,3 +162,13 @@ class Input(Stage):
                 done.payload.nbytes,
             )
         return done
+
+    def _find(self, survey: Survey, keys: list[Any], fingerprints: list[bytes]) -> progress.Found:
+        database = self._database
+        return database.with_retries(
+            lambda: progress.find(database.own, self.info, survey, keys, fingerprints)
+        )
+
+
+def _mixed(more: bytes, fingerprints: list[bytes]) -> list[bytes]:
+    return [fingerprint(more + each) for each in fingerprints] if more else fingerprints

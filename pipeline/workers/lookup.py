@@ -32,7 +32,7 @@ class Lookup(Stage):
             range(len(assignment.items)),
             lambda group: self._database.hook(lambda: attempt(group)),
             assignment.fail,
-            task.careful,
+            task.singly,
         )
         done = assignment.send_on()
         done.joins = take_tallies()

@@ -11,7 +11,7 @@ from pipeline.protocol.messages import Unusable, Waiting
 from pipeline.workers.context import Context
 from pipeline.workers.runtimes import faults
 from pipeline.workers.runtimes.base import Runtime
-from pipeline.workers.runtimes.frameworks import imported_runtimes
+from pipeline.workers.runtimes.frameworks import imported_runtimes, uses_another_framework
 
 _CONTEXT_BYTES = 2**30  # What CUDA takes in a process, beyond what the framework counts.
 _NEIGHBOUR_SHARE = 0.1
@@ -50,6 +50,8 @@ class Model:
     def could_ever_fit(self, error: str) -> bool:
         """Whether a call that ran out of memory might pass with the device to itself."""
         allowed = self.device.total_bytes * self.runtime.memory_fraction
+        if faults.is_doubtful(error):  # Believed only of a device that is as good as full.
+            return self.room_bytes()[1] < _CONTEXT_BYTES
         return not faults.is_on_host(error) and faults.needed_bytes(error) < allowed
 
     def wait_for_room(self) -> None:
@@ -66,28 +68,37 @@ class Model:
         self._context.channel.send(Waiting(_ANY_LANE))
 
     def _our_bytes(self) -> int:
-        listed = gpus.bytes_by_process(self.device.uuid)
-        # In a container we are listed under the host's id for us.
-        sole = next(iter(listed.values())) if self._loaded and len(listed) == 1 else None
-        return listed.get(os.getpid()) or sole or self.runtime.held_bytes()[1] + _CONTEXT_BYTES
+        """Of this consumer, of its siblings on the device, and of what their models started."""
+        import psutil
+
+        listed, consumers = gpus.bytes_by_process(self.device.uuid), self._context.role.consumers
+        root = psutil.Process(os.getppid() if consumers > 1 else os.getpid())
+        ours = [listed.get(each.pid) or 0 for each in (root, *root.children(recursive=True))]
+        # In a container we are listed under the host's ids for us.
+        if not any(ours) and self._loaded and len(listed) <= consumers:
+            ours = [each or 0 for each in listed.values()]
+        return sum(ours) or consumers * (self.runtime.held_bytes()[1] + _CONTEXT_BYTES)
 
     def _try_to_load(self) -> bool:
         job = self._context.job
         try:
-            self._choose_runtime()
-            self.runtime.before_load()
+            if not self._choose_runtime():
+                self.runtime.before_load()
             model = job.load_model("cuda:0" if self.on_gpu else "cpu")
             if model is not None:
                 job.model = model
-            self._choose_runtime()  # The job may have imported its framework only now.
+            # The job may have imported its framework only now.
+            if (reason := self._choose_runtime()) and not self._runs_without_it():
+                self._context.last_words(Unusable(reason))
             self.runtime.before_load()
             self.runtime.after_load()
             return True
         except PipelineError:
             raise
         except (Exception, SystemExit) as error:
-            self._choose_runtime()
             crowded = faults.is_out_of_memory(error) and self.taken_by_others()
+            if (reason := self._choose_runtime()) and not crowded:
+                self._context.last_words(Unusable(reason))
             if not (crowded and self.could_ever_fit(describe(error))):
                 raise CannotFinish(
                     f"The model would not load on {self.device.label}: {describe(error)}\n"
@@ -97,15 +108,17 @@ class Model:
         self.runtime.release_cache()
         return False
 
-    def _choose_runtime(self) -> None:
+    def _runs_without_it(self) -> bool:
+        return uses_another_framework() or os.getpid() in gpus.bytes_by_process(self.device.uuid)
+
+    def _choose_runtime(self) -> str:
+        """Returns why none of the frameworks that are imported can use the GPU."""
         role = self._context.role
         as_arrays = role.stores and not role.info.writes_raw
-        runtimes = imported_runtimes(self.on_gpu, self.runtime.memory_fraction, as_arrays)
         reasons = []
-        for runtime in runtimes:
+        for runtime in imported_runtimes(self.on_gpu, self.runtime.memory_fraction, as_arrays):
             if not (reason := self.on_gpu and runtime.unusable()):
                 self.runtime = runtime
-                return
+                return ""
             reasons.append(reason)
-        if reasons:
-            self._context.last_words(Unusable("; ".join(reasons)))
+        return "; ".join(reasons)

@@ -6,6 +6,7 @@ from functools import lru_cache, partial
 from types import GeneratorType
 from typing import Any
 
+from pipeline.definition.snapshots import Keeper, copied, snapshot
 from pipeline.host.arena import Opened
 from pipeline.host.board import FIRST_MARK, mark
 from pipeline.inputs.records import parse, parse_all
@@ -19,13 +20,15 @@ from pipeline.workers.attempts import Attempts, one_each
 from pipeline.workers.context import Context, Stage
 
 _NICENESS = 5
-_LARGE_ITEM_BYTES = 2**17
 
 
-def as_value(returned: Any) -> Any:
+def as_value(returned: Any, keep: Keeper = copied) -> Any:
+    """What `preprocess` made of a record, safe from whatever it does next."""
     if returned is None:
         return Parts()
-    return Parts(returned) if type(returned) is GeneratorType else returned
+    if type(returned) is GeneratorType:
+        return Parts([snapshot(part, keep) for part in returned])
+    return snapshot(returned, keep)
 
 
 class Preprocess(Stage):
@@ -36,7 +39,6 @@ class Preprocess(Stage):
         self._attempts = Attempts(context)
         # Slices of one block tend to follow each other. It holds only text and bytes.
         self._open_block = lru_cache(1)(partial(Opened, context.arena))
-        self._makes_arrays = False
         self.job._prepare()
         # The pool has work in hand; a stage that feeds a device or MongoDB should not wait for it.
         os.nice(_NICENESS)
@@ -47,22 +49,17 @@ class Preprocess(Stage):
         batched = "preprocess_batch" in self.info.hooks
         assignment.set_values((self._in_batches if batched else self._singly)(assignment))
         assignment.keep(range(len(assignment.items)), assignment.items)
-        done = assignment.send_on()
-        if done.payload and not self.context.is_last_before_write:
-            array_bytes = sum(length for _, length in done.payload.buffers)
-            self._makes_arrays = array_bytes > _LARGE_ITEM_BYTES * len(done.rows)
-        return done
+        return assignment.send_on()
 
     def _singly(self, assignment: Assignment) -> list[Any]:
         task, preprocess = assignment.task, self.job.preprocess
         first_mark, words = mark(task.id, 0), self.context.board.slot.words
+        keep = copied if self.context.is_last_before_write else assignment.packer.keep
         values: list[Any] = []
         for picked, record in zip(task.pick, _records(assignment.items), strict=True):
             words[FIRST_MARK] = first_mark + picked
             try:
-                value = preprocess(record)
-                value = value if type(value) is dict else as_value(value)
-                values.append(assignment.packer.early(value) if self._makes_arrays else value)
+                values.append(as_value(preprocess(record), keep))
             except BaseException as error:
                 if fatal := as_fatal(error):
                     raise fatal from None
@@ -80,11 +77,14 @@ class Preprocess(Stage):
             for at, item in zip(
                 group, one_each("preprocess_batch", returned, len(group)), strict=True
             ):
-                values[at] = as_value(item)
+                is_safe = len(group) == len(values) and type(item) is dict  # No call follows.
+                values[at] = item if is_safe else as_value(item)
 
-        self._attempts.run(range(len(values)), call, assignment.fail, assignment.task.careful)
+        self._attempts.run(range(len(values)), call, assignment.fail, assignment.task.singly)
         return values
 
 
 def _records(packed: list[Any]) -> list[Any]:
-    return parse_all(packed) if all_are(packed, str) else [parse(unpacked(each)) for each in packed]
+    if all_are(packed, str):
+        return parse_all(packed)
+    return [parse(each) if type(each) is str else unpacked(each) for each in packed]

@@ -47,8 +47,6 @@ def main() -> None:
             for inherited in (requests, channel):
                 inherited.close()
             os.close(own.lifeline)
-            if "numpy.random" in sys.modules:
-                sys.modules["numpy.random"].seed()
             serve(child, loaded)
         # The child says this too: either of us may be frozen or killed before it can.
         with contextlib.closing(WorkerEnd(child.channel)) as childs, contextlib.suppress(OSError):

@@ -10,6 +10,7 @@ from typing import NamedTuple, NoReturn
 from setproctitle import setproctitle
 
 from pipeline.definition.loading import LoadedJob
+from pipeline.definition.randomness import reseed_libraries
 from pipeline.host import processes
 from pipeline.host.board import Board
 from pipeline.host.channel import WorkerEnd
@@ -60,6 +61,8 @@ def serve(descriptors: Descriptors, loaded: LoadedJob | None) -> NoReturn:
     channel.send(os.getpid())
     role: Role = channel.receive()
     setproctitle(f"pipeline: {role.stage}")
+    if loaded and role.stage != "infer":  # A model may be built from a seed that the import set.
+        reseed_libraries()
     processes.volunteer_for_memory_killer()
     context = Context(role, channel, descriptors.arena, Board(descriptors.board))
     with context.fatal_errors():

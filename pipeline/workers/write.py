@@ -4,13 +4,15 @@ from collections.abc import Sequence
 
 from pipeline.core.errors import describe, user_traceback
 from pipeline.definition.shipping import unship
-from pipeline.mongo.writer import Writer
+from pipeline.mongo.bulk import Bulk
+from pipeline.mongo.progress import marks_collection
 from pipeline.protocol.messages import Done, Task
 from pipeline.records.chunk import Chunk, Parts
 from pipeline.workers.assignment import Assignment
 from pipeline.workers.attempts import Attempts
 from pipeline.workers.context import Context, Stage
 from pipeline.workers.database import Database
+from pipeline.workers.sinks import sink_for
 
 
 class Write(Stage):
@@ -26,13 +28,14 @@ class Write(Stage):
         chunk = assignment.whole_chunk()
         self.context.board.slot.clear()
         database = self._database
-        writer = Writer(database.patiently(lambda: database.own), self.info, database.patiently)
+        marks = marks_collection(database.with_retries(lambda: database.own), self.info)
+        sink, bulk = sink_for(self.info, stores=True), Bulk(marks, database.with_retries)
         if self.info.custom_write:
             self._call_hook(assignment)
             self.context.board.slot.clear()
-            writer.mark_done(chunk.pick(assignment.survivors()))
+            sink.write(bulk, chunk.pick(assignment.survivors()))
         else:
-            for index, error in writer.write(chunk).items():
+            for index, error in sink.write(bulk, chunk).items():
                 assignment.fail_record(index, error)
         survivors = assignment.survivors()
         dropped = _count_dropped(chunk, survivors)
@@ -53,7 +56,7 @@ class Write(Stage):
             lambda index, error: assignment.fail_record(
                 index, describe(error), user_traceback(error)
             ),
-            assignment.task.careful,
+            assignment.task.singly,
         )
 
 

@@ -122,3 +122,11 @@ def test_a_uri_typed_in_the_wrong_place_is_shown_without_its_password(project):
     refusal = project.cli("plan", "--database", "mongodb://ann:secret@db", status=2).stderr
     assert "ann:***@db" in refusal
     assert "secret" not in refusal
+
+
+@pytest.mark.parametrize("password", ["se@x/cret", "12/cret", "se@x/?a=cret", "se@x?cret"])
+def test_a_password_that_would_pass_for_a_host_is_refused_unseen(password):
+    with pytest.raises(UsageError, match="percent-encode") as raised:
+        load(uri=f"mongodb://ann:{password}@db/?w=1")
+    assert "cret" not in str(raised.value)
+    assert load(uri="mongodb://ann:secret@db/?appName=a@b").mongo.uri

@@ -190,7 +190,7 @@ def test_a_sticky_error_gives_a_fresh_consumer_and_fails_only_its_record(project
             def infer(self, items):
                 note("lanes", (os.getpid(), threading.get_ident(), id(fake_cuda.current_stream())))
                 if any(item["id"] == 40 for item in items):
-                    fake_cuda.poison()
+                    fake_cuda.poison("words that no list has")
                 return [{"twice": torch.tensor(2 * item["id"])} for item in items]
     """)
     project.records(400)
@@ -199,8 +199,61 @@ def test_a_sticky_error_gives_a_fresh_consumer_and_fails_only_its_record(project
         "failed": 1,
     }
     [failure] = project.failures()
-    assert failure["key"] == 40 and "device-side assert" in failure["error"]
+    assert failure["key"] == 40 and "no list has" in failure["error"]
     assert all(each["twice"] == 2 * each["_id"] for each in project.stored())
     assert len(set(project.notes("loads"))) > 1
     lanes = {tuple(line.split(",")) for line in project.notes("lanes")}
     assert len({(pid, stream) for pid, _, stream in lanes}) == len(lanes)
+
+
+def test_neither_a_models_own_child_nor_a_sibling_is_a_neighbour_to_wait_for(project, plug_in):
+    plug_in(gpu("GPU-a"))
+    project.job(
+        HUNGRY
+        + """
+        def load_model(self, device):
+            import subprocess
+            note("holders", os.getpid())
+            note("holders", subprocess.Popen(["sleep", "600"]).pid)
+        """
+    )
+    project.records({"id": n, "gib": 13 if n == 70 else 0} for n in range(100))
+    run = project.start_run("--set", 'device.use=["cuda:0", "cuda:0"]')
+    run.wait_until(lambda: len(project.notes("holders")) == 4)
+    holders = [(int(pid), GIB) for pid in project.notes("holders")]
+    plug_in(gpu("GPU-a", used=4, processes=holders))
+    project.write("go", "")
+    assert run.finish(1).counts == {"stored": 99, "failed": 1}
+    assert "Waiting for memory" not in run.stderr
+
+
+def test_an_input_that_cudnn_does_not_support_fails_alone_beside_a_neighbour(project, plug_in):
+    plug_in(gpu("GPU-a", used=8))
+    project.job("""
+        class Results(Job):
+            def infer(self, items):
+                if {"id": 7} in items:
+                    raise RuntimeError("cuDNN error: CUDNN_STATUS_NOT_SUPPORTED")
+                return items
+    """)
+    project.records(20)
+    assert project.run(status=1).counts == {"stored": 19, "failed": 1}
+
+
+def test_a_torch_without_cuda_does_not_take_the_gpu_from_another_framework(project, plug_in):
+    plug_in(gpu("GPU-a"))
+    project.write("onnxruntime.py", "")
+    project.job("""
+        import torch
+
+        class Results(Job):
+            def load_model(self, device):
+                import onnxruntime
+                return device
+
+            def infer(self, items):
+                return [{"on": self.model} for _ in items]
+    """)
+    project.records(1)
+    assert "NOT BEING USED" not in project.run().stderr
+    assert project.stored()[0]["on"] == "cuda:0"

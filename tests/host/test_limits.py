@@ -2,7 +2,9 @@ import os
 
 import pytest
 
+from pipeline.core.settings import Settings
 from pipeline.host.limits import usable_cores, usable_memory
+from pipeline.pools.resources import memory_limit
 
 GIB = 2**30
 V2 = "0::/system.slice/pipeline.service\n"
@@ -65,3 +67,9 @@ def test_the_memory_is_the_least_of_the_host_and_every_limit_above_us(tree, list
     limit = usable_memory(tree(listing, files))
     assert limit.value == gib * GIB
     assert ("host" if gib == 64 else "cgroup") in limit.reason
+
+
+def test_the_automatic_memory_limit_does_not_shrink_as_our_own_workers_grow():
+    before = memory_limit(Settings())
+    held = b"x" * 2**28
+    assert memory_limit(Settings()) == before and held

@@ -52,3 +52,14 @@ def test_a_batch_makes_one_query(project, products):
     project.db.command("profile", 2)
     joined(products, range(3000))
     assert project.db.system.profile.count_documents({"ns": products.full_name}) == 1
+
+
+def test_a_collection_that_ignores_case_matches_as_its_server_does(project):
+    teas = project.db.create_collection("teas", collation={"locale": "en", "strength": 2})
+    teas.insert_many([{"_id": "tea", "tags": ["Hot"], "n": 1}, {"_id": "mate", "tags": ["HOT"]}])
+    assert joined(teas, ["tea", "TEA", "x", 3], fields=["n"]) == [
+        *[{"_id": "tea", "n": 1}] * 2,
+        *[None] * 2,
+    ]
+    found = joined(teas, ["hot"], by="tags", many=True, fields=["n"])
+    assert found == [[{"_id": "tea", "n": 1}, {"_id": "mate"}]]

@@ -22,7 +22,7 @@ def test_deaths_convict_exactly_the_guilty(guilty, cause):
             passed += task.pick
             continue
         deaths += 1
-        replays, found = after_death(task, fatal[:1] if task.careful else None, cause, alone=True)
+        replays, found = after_death(task, fatal[:1] if task.singly else None, cause, alone=True)
         tasks += replays
         convicted += found
     assert sorted(convicted) == sorted(guilty)
@@ -46,3 +46,17 @@ def test_all_but_the_last_record_of_a_key_are_duplicates(tmp_path_factory, keys,
         replaced += duplicates.add(block, range(start, start + len(block)))
     replaced += duplicates.finish()
     assert sorted(replaced) == [row for row, key in enumerate(keys) if key in keys[row + 1 :]]
+
+
+@given(st.integers(0, 1999))
+def test_one_guilty_record_in_a_large_batch_is_found_in_few_calls(guilty):
+    tasks, calls, convicted = [Replay(range(2000))], 0, []
+    while tasks:
+        task = tasks.pop()
+        calls += len(task.pick) if task.singly else 1
+        if guilty in task.pick:
+            replays, found = after_death(task, None, "crashed", alone=True)
+            tasks += replays
+            convicted += found
+    assert convicted == [guilty]
+    assert calls <= 33

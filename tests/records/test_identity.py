@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline.core.errors import BadRecord
-from pipeline.inputs.identify import _one_by_one, index_of
+from pipeline.inputs.identify import index_of, one_by_one
 from pipeline.inputs.staging import pack
 from pipeline.records.chunk import Chunk
 from pipeline.records.codec import canonical, canonical_json, decode_record, encode_record
@@ -149,7 +149,7 @@ def test_a_block_is_identified_alike_at_once_and_one_by_one(pairs, key, as_text)
     block = [{**record, key or "_id": value} for record, value in pairs]
     packed = list(map(json.dumps if as_text else pack, block))
     job = SimpleNamespace(key=key, salt=b"salt")
-    assert index_of(packed, job, 2**20) == _one_by_one(packed, job, 2**20)
+    assert index_of(packed, job, 2**20) == one_by_one(packed, job, 2**20, {}, int)
 
 
 @given(st.lists(records | st.tuples(scalars, st.builds(np.float32)), min_size=1))

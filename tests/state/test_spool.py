@@ -10,11 +10,14 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from pipeline.core.errors import InputError
 from pipeline.inputs.sources import find_sources
+from pipeline.service.backlog import claim_next
+from pipeline.state import ledger as ledgers
 from pipeline.state import spool
 from pipeline.state.doorbell import Doorbell
 from pipeline.state.folder import StateFolder
@@ -208,3 +211,29 @@ def test_a_member_of_the_group_can_submit_and_an_outsider_can_do_nothing(service
         assert act([FEEDER, SERVICE], "status", "--json").json["daemon"]["running"]
         project.close()
         assert not [path for path in state.rglob("*") if path.stat().st_mode & 0o007]
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as other users")
+def test_root_leaves_nothing_of_its_own_in_a_services_folder(project):
+    project.use_server(None)
+    project.job("class Results(Job): pass")
+    with tempfile.TemporaryDirectory() as name:
+        state = Path(name)
+        project.environment["PIPELINE_STATE_DIR"] = name
+        project.cli("submit", project.records(2))  # Before the folder is the service's.
+        os.chown(state, SERVICE, SERVICE)
+        state.chmod(0o2770)
+        assert project.run().counts == {"stored": 2}
+        assert len(project.cli("export").lines) == 2
+        assert [path for path in state.rglob("*") if path.lstat().st_uid != SERVICE] == []
+        assert (state / "ledger.sqlite").stat().st_mode & 0o060 == 0o060
+
+
+def test_claiming_and_polling_decode_no_other_submission(ledger, monkeypatch):
+    ids = [ledger.add("submission", Request()) for _ in range(50)]
+    decoded, decode = [], ledgers._entry
+    monkeypatch.setattr(ledgers, "_entry", lambda row: decoded.append(row[0]) or decode(row))
+    presence = SimpleNamespace(target="t", serves=lambda job: True)
+    assert claim_next(ledger, presence).id == ids[0]
+    assert (ledger.state_of(ids[0]), ledger.state_of(ids[1])) == ("running", "queued")
+    assert decoded == ids[:1]

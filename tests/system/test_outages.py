@@ -4,10 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from pymongo import MongoClient
-from pymongo.errors import PyMongoError
+from pymongo.errors import BulkWriteError, PyMongoError
 
 from pipeline.core.settings import MongoSettings
-from pipeline.mongo.client import connect, durable
+from pipeline.mongo.client import brief, connect, durable, is_outage
 from tests.support.servers import Mongod
 from tests.support.waiting import wait_for
 
@@ -130,3 +130,45 @@ def test_a_wrong_uri_exits_3_and_never_shows_the_password(project, mongod, probl
     kept = b"".join(file.read_bytes() for file in project.state.rglob("*") if file.is_file())
     assert "hunter2" not in run.stderr + project.cli("status", "--json").stdout
     assert b"hunter2" not in kept
+
+
+def test_a_long_hook_call_after_a_short_outage_is_no_outage(project, own_server):
+    project.job("""
+        class Results(Job):
+            def lookup(self, db, items):
+                note("calls")
+                wait_for_file("killed")
+                db.products.find_one()
+                time.sleep(7)  # Longer than the limit.
+                return items
+    """)
+    project.records(1)
+    run = project.start_run("--set", "mongo.outage_seconds=6")
+    run.wait_until(lambda: project.notes("calls"))
+    own_server.kill()
+    project.write("killed", "")
+    run.wait_to_say("Waiting for MongoDB")
+    own_server.start()
+    assert run.finish().counts == {"stored": 1}
+
+
+def test_the_uris_timeout_is_for_the_hooks_queries_alone(project, mongod):
+    project.job("""
+        class Results(Job):
+            def lookup(self, db, items):
+                if {"id": 1} in items:
+                    db.products.find_one({"$where": "sleep(3000) || true"})
+                return items
+    """)
+    project.db.products.insert_one({})
+    project.records(2)
+    run = project.run("--uri", f"{mongod.uri}/?timeoutMS=400", status=1)
+    assert run.counts == {"stored": 1, "failed": 1}
+    assert len(project.cli("export", "--uri", f"{mongod.uri}/?timeoutMS=1").lines) == 1
+
+
+def test_a_write_without_a_majority_says_so_and_not_that_its_key_is_taken():
+    taken = {"index": 0, "code": 11000, "errmsg": "E11000 duplicate key"}
+    unconfirmed = {"code": 64, "errmsg": "waiting for replication timed out"}
+    error = BulkWriteError({"writeErrors": [taken], "writeConcernErrors": [unconfirmed]})
+    assert is_outage(error) and "no majority" in brief(error)

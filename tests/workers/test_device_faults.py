@@ -11,6 +11,7 @@ GIB = 2**30
         (RuntimeError("CUDA error: out of memory"), True, False),
         (RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED"), True, False),
         (RuntimeError("RESOURCE_EXHAUSTED: Out of memory"), True, False),
+        (RuntimeError("NVML_SUCCESS == r ASSERT FAILED at CUDACachingAllocator"), True, False),
         (MemoryError(), True, False),
         (RuntimeError("CUDA error: an illegal memory access was encountered"), False, True),
         (RuntimeError("shapes cannot be multiplied"), False, False),

@@ -18,6 +18,7 @@ from urllib.parse import quote
 from pipeline.core import log
 from pipeline.core.errors import CannotFinish
 from pipeline.host.locks import Lock, is_held
+from pipeline.host.ownership import as_owner_of, hand_over
 from pipeline.host.processes import python_command
 from pipeline.mongo.private.install import ENVIRONMENT, SERIES, find_mongod
 
@@ -29,8 +30,9 @@ _LONGEST_SOCKET_PATH = 100
 class PrivateServer:
     def __init__(self, state_dir: Path) -> None:
         self.folder = state_dir.resolve() / "mongo"
+        self._as_owner, owner = as_owner_of(state_dir), state_dir.stat()
         self.folder.mkdir(mode=0o700, exist_ok=True)
-        self._socket = _socket_path(self.folder)
+        self._socket = _socket_path(self.folder, owner)
         self.uri = f"mongodb://{quote(str(self._socket), safe='')}"
         self._keeper: subprocess.Popen[bytes] | None = None
         self._users = Lock(self.folder / USERS_LOCK)
@@ -39,6 +41,8 @@ class PrivateServer:
             self._check_format()
             self._mongod = find_mongod()
             (self.folder / PROBLEM).unlink(missing_ok=True)
+            (self.folder / KEEPER_LOCK).touch(0o600)
+            hand_over(self.folder, owner)
             self.tend()
         except BaseException:
             self._users.close()
@@ -56,7 +60,8 @@ class PrivateServer:
             if gave_up or (self.folder / PROBLEM).exists():
                 raise CannotFinish(self._problem())
             self._keeper = subprocess.Popen(
-                python_command(
+                self._as_owner
+                + python_command(
                     "pipeline.mongo.private.keeper", self._mongod, self.folder, self._socket
                 ),
                 stdin=subprocess.DEVNULL,
@@ -126,15 +131,17 @@ class PrivateServer:
             )
 
 
-def _socket_path(folder: Path) -> Path:
+def _socket_path(folder: Path, owner: os.stat_result) -> Path:
     path = folder / "m.sock"
     # mongod splits its address at commas, and the driver mangles some other characters.
     plain = all(each.isascii() and (each.isalnum() or each in "/._-") for each in str(path))
     if plain and len(str(path)) <= _LONGEST_SOCKET_PATH:
         return path
-    home = Path(f"/tmp/pipeline-{os.getuid()}")
-    home.mkdir(mode=0o700, exist_ok=True)
+    home = Path(f"/tmp/pipeline-{owner.st_uid or os.getuid()}")
+    with contextlib.suppress(FileExistsError):
+        home.mkdir(mode=0o700)
+        hand_over(home, owner)
     found = home.lstat()
-    if found.st_uid != os.getuid() or stat.S_IMODE(found.st_mode) & 0o077:
+    if found.st_uid != (owner.st_uid or os.getuid()) or stat.S_IMODE(found.st_mode) & 0o077:
         raise CannotFinish(f"{home} is open to other users. Remove it, or shorten state_dir.")
     return home / f"{hashlib.sha256(os.fsencode(folder)).hexdigest()[:16]}.sock"

@@ -5,6 +5,9 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from pipeline.definition.snapshots import snapshot
+from pipeline.workers.runtimes import faults
+
 _LEAVES = {str, int, float, bool, bytes, type(None)}
 
 Fetch = Callable[[], list[Any]]
@@ -44,14 +47,29 @@ class Runtime:
     def before_infer(self, in_turn: bool) -> None:
         """`in_turn`: the device must finish the last call's work before it starts this one's."""
 
-    def collect(self, results: list[Any], snapshot: bool) -> Fetch:
+    def collect(self, results: list[Any], reused: bool) -> Fetch:
         """Start copying results to the host. The function returned waits for them.
 
-        `snapshot`: the next call may reuse the buffers that these results point into.
+        `reused`: the next call may reuse the buffers that these results point into.
         """
-        if snapshot and (numpy := sys.modules.get("numpy")):
-            results = replace_leaves(results, numpy.ndarray, lambda array: array.copy())
-        return lambda: results
+        kept = [snapshot(result, _unless_tensor) for result in results] if reused else results
+        return lambda: kept
+
+    def is_ruined(self, error: BaseException) -> bool:
+        """Whether the error has left the device unusable for this process."""
+        if not self.on_gpu:
+            return False
+        try:
+            self.probe()
+        except NotImplementedError:
+            return faults.is_sticky(error)
+        except Exception as again:
+            return not faults.is_out_of_memory(again)
+        return False
+
+    def probe(self) -> None:
+        """Run a tiny operation on the device."""
+        raise NotImplementedError
 
     def settle(self) -> None:
         """Wait for the lane's work on the device, so that a fault shows with its own batch."""
@@ -69,6 +87,10 @@ class Runtime:
 
     def release_cache(self) -> None:
         pass
+
+
+def _unless_tensor(array: Any) -> Any:
+    return array if hasattr(array, "detach") else array.copy()  # Its runtime copies a tensor.
 
 
 def replace_leaves(value: Any, kind: type, replace: Callable[[Any], Any]) -> Any:

@@ -6,12 +6,16 @@ import re
 _OUT_OF_MEMORY_TYPES = {"MemoryError", "OutOfMemoryError", "ResourceExhaustedError"}
 _OUT_OF_MEMORY = re.compile(
     r"[Oo]ut of memory|_ALLOC_FAILED|can't allocate memory|CUDA_ERROR_OUT_OF_MEMORY"
-    r"|Failed to allocate memory|CUDNN_STATUS_(INTERNAL_ERROR|NOT_SUPPORTED)"
+    r"|Failed to allocate memory"
+    r"|NVML_SUCCESS == .*CUDACachingAllocator"  # On MIG, torch fails to word its own error.
 )
+_PERHAPS_OUT_OF_MEMORY = re.compile(r"CUDNN_STATUS_(INTERNAL_ERROR|NOT_SUPPORTED)")
 _STICKY = re.compile(
     r"device-side assert|illegal memory access|illegal instruction|misaligned address"
-    r"|unspecified launch failure|uncorrectable ECC|launch timed out|CUBLAS_STATUS_EXECUTION_FAILED"
-    r"|CUDA_ERROR_(ILLEGAL_\w+|LAUNCH_FAILED|ASSERT|MISALIGNED_ADDRESS)"
+    r"|unspecified launch failure|uncorrectable (ECC|NVLink)|launch timed out|hardware stack error"
+    r"|invalid program counter|CUBLAS_STATUS_EXECUTION_FAILED"
+    r"|CUDA_ERROR_(ILLEGAL_\w+|LAUNCH_FAILED|ASSERT|MISALIGNED_ADDRESS|\w+_UNCORRECTABLE"
+    r"|INVALID_PC|HARDWARE_STACK_ERROR)"
 )
 _ON_HOST = re.compile(r"^[\w.]*(?<!OutOf)MemoryError|DefaultCPUAllocator|by allocator (mkl)?cpu")
 _AMOUNT = r"([\d.]+) ?(bytes|[KMGT]iB)"
@@ -26,11 +30,17 @@ _FRAMEWORKS = ("tensorflow", "onnxruntime")
 def is_out_of_memory(error: BaseException) -> bool:
     if any(kind.__name__ in _OUT_OF_MEMORY_TYPES for kind in type(error).__mro__):
         return True
-    return _from_framework(error) and _OUT_OF_MEMORY.search(str(error)) is not None
+    text = str(error)
+    return _from_framework(error) and bool(_OUT_OF_MEMORY.search(text) or is_doubtful(text))
+
+
+def is_doubtful(message: str) -> bool:
+    """Whether the error may mean a lack of memory, or as well an input that cannot work."""
+    return _PERHAPS_OUT_OF_MEMORY.search(message) is not None
 
 
 def is_sticky(error: BaseException) -> bool:
-    """Whether every later CUDA call in this process will fail too."""
+    """Whether every later CUDA call in this process will fail too, going by the words."""
     return _from_framework(error) and _STICKY.search(str(error)) is not None
 
 

@@ -4,6 +4,13 @@ import sys
 
 from pipeline.workers.runtimes.base import Runtime
 
+# They reach a GPU without torch or TensorFlow, which a tokenizer may have imported beside them.
+_OTHERS = "onnxruntime", "jax", "cupy", "tensorrt", "ctranslate2", "llama_cpp", "paddle", "xgboost"
+
+
+def uses_another_framework() -> bool:
+    return any(map(sys.modules.get, _OTHERS))
+
 
 def imported_runtimes(on_gpu: bool, memory_fraction: float, stores: bool) -> list[Runtime]:
     """One for each framework in use, the likeliest to run the model first."""

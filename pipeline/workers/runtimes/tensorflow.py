@@ -27,9 +27,13 @@ class TensorFlowRuntime(Runtime):
         super().after_load()
         self.start_measuring()
 
-    def collect(self, results: list[Any], snapshot: bool) -> Fetch:
-        kept = super().collect(results, snapshot)()
+    def collect(self, results: list[Any], reused: bool) -> Fetch:
+        kept = super().collect(results, reused)()
         return lambda: replace_leaves(kept, tf.Tensor, lambda tensor: tensor.numpy())
+
+    def probe(self) -> None:
+        with tf.device(_GPU):
+            (tf.ones(1) + 1).numpy()
 
     def start_measuring(self) -> None:
         if self.on_gpu:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from pipeline.workers.runtimes import faults
 from pipeline.workers.runtimes.base import Fetch, Runtime, replace_leaves
 
 cuda: Any = torch.cuda
@@ -30,11 +31,15 @@ class TorchRuntime(Runtime):
         if torch.version.cuda is None:
             return f"torch {torch.__version__} is a build without CUDA. Install one with CUDA"
         try:
-            torch.ones(1, device="cuda").add_(1).item()
+            self.probe()
         except Exception as error:
-            if "out of memory" not in str(error):
+            if not faults.is_out_of_memory(error):
                 return f"torch {torch.__version__} cannot start CUDA: {error}"
         return None
+
+    def probe(self) -> None:
+        torch.ones(1, device="cuda").add_(1).item()
+        cuda.synchronize()
 
     def before_load(self) -> None:
         if self.on_gpu:
@@ -63,7 +68,7 @@ class TorchRuntime(Runtime):
         if self.on_gpu and in_turn and self._last_turn is not None:
             cuda.current_stream().wait_event(self._last_turn)
 
-    def collect(self, results: list[Any], snapshot: bool) -> Fetch:
+    def collect(self, results: list[Any], reused: bool) -> Fetch:
         groups: dict[tuple[Any, ...], list[_Pending]] = defaultdict(list)
 
         def set_aside(tensor: torch.Tensor) -> _Pending:
@@ -71,7 +76,7 @@ class TorchRuntime(Runtime):
             groups[tensor.device, tensor.dtype, tensor.shape].append(pending)
             return pending
 
-        marked = replace_leaves(super().collect(results, snapshot)(), torch.Tensor, set_aside)
+        marked = replace_leaves(super().collect(results, reused)(), torch.Tensor, set_aside)
         # One copy for all the tensors of a shape, not one for each record.
         copies = [
             self._to_host(torch.stack([each.value for each in group])) for group in groups.values()

@@ -26,9 +26,9 @@ def allocate(count):
     _state["peak"] = max(_state["peak"], count)
 
 
-def poison():
+def poison(words="device-side assert triggered"):
     """Like a kernel's assert, this shows only in later calls."""
-    _state["poisoned"] = True
+    _state["poisoned"] = words
 
 
 def current_stream():
@@ -37,7 +37,7 @@ def current_stream():
 
 def _check(*_):
     if _state["poisoned"]:
-        raise torch.AcceleratorError("CUDA error: device-side assert triggered")
+        raise torch.AcceleratorError(f"CUDA error: {_state['poisoned']}")
 
 
 class _Stream:

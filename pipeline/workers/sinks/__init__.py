@@ -1,0 +1,19 @@
+"""Where results go. A kind of sink is a file here, and a line in `sink_for`."""
+
+from functools import cache
+
+from pipeline.definition.spec import JobInfo
+from pipeline.workers.sinks.base import Sink
+from pipeline.workers.sinks.caller import Caller
+from pipeline.workers.sinks.hook import Hook
+from pipeline.workers.sinks.merge import Merge
+from pipeline.workers.sinks.replace import Replace
+
+
+@cache
+def sink_for(info: JobInfo, stores: bool) -> Sink:
+    if not stores:
+        return Caller(info)
+    if info.custom_write:
+        return Hook(info)
+    return Merge(info) if info.merge else Replace(info)

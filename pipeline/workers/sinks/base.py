@@ -1,0 +1,59 @@
+"""What every sink does."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from pipeline.core.errors import BadRecord
+from pipeline.definition.spec import JobInfo
+from pipeline.mongo.bulk import Bulk
+from pipeline.mongo.documents import Part
+from pipeline.mongo.values import Encoder
+from pipeline.records.chunk import Chunk
+
+
+class Sink:
+    """Results are encoded as their hook hands them over, and written later by the write stage."""
+
+    def __init__(self, info: JobInfo) -> None:
+        self.info = info
+        self.encoder = Encoder(info.vectors)
+
+    def encode(self, result: Any, key: Any, fingerprint: bytes, part: Part | None) -> bytes:
+        """Raises BadRecord for a result that cannot be stored."""
+        raise NotImplementedError
+
+    def encode_all(
+        self, results: list[Any], keys: Iterable[Any], fingerprints: Iterable[bytes]
+    ) -> list[bytes] | None:
+        """`encode` for many whole records. None if they must go one by one."""
+        return None
+
+    def write(self, bulk: Bulk, chunk: Chunk) -> dict[int, str]:
+        """Returns what went wrong, by the record's index. It may be repeated."""
+        raise NotImplementedError
+
+
+def check_is_dict(result: Any) -> None:
+    if not isinstance(result, Mapping):
+        raise BadRecord(
+            f"A result must be a dict, not {type(result).__name__}. "
+            'Wrap the value, as in {"value": value}.'
+        )
+
+
+def check_names(names: Iterable[Any], merging: bool) -> None:
+    for name in names:
+        if isinstance(name, str) and name.startswith("$"):
+            raise BadRecord(f"Cannot store the field {name!r}: its name starts with $.")
+        if merging and isinstance(name, str) and ("." in name or not name):
+            raise BadRecord(f"Cannot merge the field {name!r}: its name is empty or has a dot.")
+
+
+def have_sound_names(results: list[Any], merging: bool) -> bool:
+    if not {dict}.issuperset(map(type, results)):
+        return False
+    try:
+        check_names(set().union(*results), merging)
+    except BadRecord:
+        return False
+    return True

@@ -1,0 +1,12 @@
+"""Results that go back to a Python caller, as the job made them."""
+
+from typing import Any
+
+from pipeline.definition.shipping import pickled
+from pipeline.mongo.documents import Part
+from pipeline.workers.sinks.base import Sink
+
+
+class Caller(Sink):
+    def encode(self, result: Any, key: Any, fingerprint: bytes, part: Part | None) -> bytes:
+        return pickled(result)
