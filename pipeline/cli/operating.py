@@ -1,8 +1,5 @@
 """`daemon`, `status` and `install-service`."""
 
-import os
-import shlex
-import sys
 import time
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,7 +8,6 @@ import typer
 
 from pipeline.cli.flags import Json, with_flags
 from pipeline.cli.output import open_ledger, show, show_json
-from pipeline.core.errors import UsageError
 
 
 @with_flags()
@@ -48,45 +44,18 @@ def install_service(
     flags: Any,
     root: Annotated[Path, typer.Option(metavar="DIR", help="Write under this folder.")] = Path("/"),
     input: Annotated[
-        str | None, typer.Option(metavar="PATH", help="What to submit every hour.")
+        str | None, typer.Option(metavar="PATH", help="What to submit every hour, or to sync.")
     ] = None,
     cron_user: Annotated[str | None, typer.Option(metavar="NAME", help="Who submits it.")] = None,
+    name: Annotated[
+        str | None, typer.Option("--name", metavar="NAME", help="Install it as pipeline@NAME.")
+    ] = None,
+    sync: Annotated[bool, typer.Option("--sync", help="Run sync, with no cron entry.")] = False,
 ) -> None:
     """Write the systemd units and the cron entry for this installation."""
-    from pipeline.core.config import SYSTEM_CONFIG, find_config, load_settings
-    from pipeline.service import units
+    from pipeline.service import installing
 
-    config = find_config(flags)
-    if config is None:
-        raise UsageError(
-            f"The service needs a config file. Write {SYSTEM_CONFIG}, or pass --config."
-        )
-    settings = load_settings(flags, beneath={"state_dir": units.STATE_DIR})
-    setup = units.Installation(units.command_for(sys.executable), str(config), settings.state_dir)
-    setup = setup._replace(
-        input=os.path.abspath(input or setup.input), feeder=cron_user or setup.feeder
-    )
-    credential = root / units.CREDENTIAL.lstrip("/")
-    try:
-        for name, text in units.service_files(setup).items():
-            (root / name).parent.mkdir(parents=True, exist_ok=True)
-            (root / name).write_text(text, encoding="utf-8")
-            (root / name).chmod(0o644)  # cron ignores a file that its group may write to.
-            show(f"Wrote {root / name}")
-        credential.parent.mkdir(parents=True, exist_ok=True)
-        credential.touch(0o600)
-    except OSError as error:
-        raise UsageError(
-            f"Cannot write {error.filename}: {error.strerror}. Use sudo, or --root DIR."
-        ) from None
-    show(
-        f"""
-Next:
-  1. Put the MongoDB URI, or the word private, into {units.CREDENTIAL}
-  2. Check that {units.USER} and {setup.feeder} can read the config and run {sys.executable},
-     and that {setup.feeder} can read {setup.input} (--input names another).
-  3. sudo systemd-sysusers && sudo systemd-tmpfiles --create pipeline.conf
-  4. sudo systemctl daemon-reload && sudo systemctl enable --now pipeline
-  5. sudo {shlex.join([*setup.command, "status", "--state-dir", setup.state_dir])}
-To use the timer and not cron: delete /etc/cron.d/pipeline, and enable pipeline-submit.timer."""
-    )
+    setup = installing.installation_for(flags, name, input, cron_user, sync)
+    for done in installing.install(setup, root):
+        show(done)
+    show(installing.next_steps(setup))

@@ -1,4 +1,4 @@
-"""The files that make the daemon a systemd service, fed every hour."""
+"""The files that make a job a systemd service: a daemon that is fed every hour, or a sync."""
 
 import re
 import shlex
@@ -11,8 +11,8 @@ from pipeline.core.errors import UsageError
 
 USER = "pipeline"
 FEEDER = "pipeline-submit"
-STATE_DIR = "/var/lib/pipeline"
-CREDENTIAL = f"/etc/pipeline/{URI_CREDENTIAL}"
+_UNITS = "etc/systemd/system"
+_INSTANCE = "\0"  # Stands for a template's %i until the text around it has been escaped.
 _LONGEST_CRON_COMMAND = 998
 _EXAMPLE_NAMES = {
     "etc/cron.d/pipeline": "pipeline.cron",
@@ -23,41 +23,92 @@ _EXAMPLE_NAMES = {
 
 class Installation(NamedTuple):
     command: list[str]
-    config: str = "/etc/pipeline/config.toml"
-    state_dir: str = STATE_DIR
-    input: str = "/srv/pipeline/input.jsonl"
+    name: str  # Empty for the host's first job.
+    config: str
+    state_dir: str
+    input: str  # Empty for a sync of the config's collection.
     feeder: str = FEEDER  # The user that submits.
+    sync: bool = False
+
+    @property
+    def stem(self) -> str:
+        """What its files and folders are called."""
+        return f"pipeline-{self.name}" if self.name else "pipeline"
+
+    @property
+    def unit(self) -> str:
+        return f"pipeline@{self.name}" if self.name else "pipeline"
+
+    @property
+    def credential(self) -> str:
+        return f"/etc/{self.stem}/{URI_CREDENTIAL}"
 
 
-def service_files(setup: Installation) -> dict[str, str]:
-    """Their texts, by their paths from the root."""
-    for text in (*setup.command, *setup[1:]):
+def usual_installation(python: str, name: str | None = None) -> Installation:
+    # cron ignores a file with any other character in its name.
+    if name is not None and not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,31}", name):
+        raise UsageError(
+            f"{name!r} cannot name a service. Use up to 32 letters, digits, - and _, starting "
+            "with a letter or a digit."
+        )
+    command = [
+        python,
+        "-P",
+        "-m",
+        "pipeline",
+    ]  # -P: nothing in the working folder stands in for us.
+    return _in_usual_places(command, name or "")
+
+
+def service_files(setup: Installation) -> dict[str, str | None]:
+    """Their texts, by their paths from the root. None is for a file that must not be there."""
+    for text in (*setup.command, setup.config, setup.state_dir, setup.input):
         if not text.isprintable() or "\\" in text:
             raise UsageError(f"{text!r} holds a backslash or a control character. Rename it.")
     if set(setup.command[0]) & set("'\""):
         raise UsageError(f"systemd will not run {setup.command[0]}, as it holds a quote. Move it.")
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_-]{0,30}", setup.feeder):
         raise UsageError(f"{setup.feeder!r} is not a user's name.")
-    where = ["--config", setup.config, "--state-dir", setup.state_dir]
-    submit = [*setup.command, "submit", *where, setup.input]
-    return {
-        "etc/systemd/system/pipeline.service": _service(setup, [*setup.command, "daemon", *where]),
-        "etc/systemd/system/pipeline-submit.service": _submit_service(setup, submit),
-        "etc/systemd/system/pipeline-submit.timer": _TIMER,
-        "etc/cron.d/pipeline": _cron(setup, submit),
-        "etc/sysusers.d/pipeline.conf": _users(setup),
-        "etc/tmpfiles.d/pipeline.conf": f"d {_quoted(setup.state_dir)} 2770 {USER} {USER} -\n",
+    feeding = {
+        f"{_UNITS}/{setup.stem}-submit.service": _submit_service,
+        f"{_UNITS}/{setup.stem}-submit.timer": _timer,
+        f"etc/cron.d/{setup.stem}": _cron,
     }
+    return {
+        **(_instance(setup) if setup.name else {f"{_UNITS}/pipeline.service": _service(setup)}),
+        **{path: None if setup.sync else text_of(setup) for path, text_of in feeding.items()},
+        f"etc/sysusers.d/{setup.stem}.conf": _users(setup),
+        f"etc/tmpfiles.d/{setup.stem}.conf": _state_folder(setup),
+    }
+
+
+def check_state_is_its_own(setup: Installation, root: Path) -> None:
+    for file in (root / "etc/tmpfiles.d").glob("pipeline*.conf"):
+        if file.stem != setup.stem and file.read_bytes() == _state_folder(setup).encode():
+            raise UsageError(
+                f"Another service has the state folder {setup.state_dir}, as {file} shows. Give "
+                f"this one its own, with state_dir in {setup.config}."
+            )
 
 
 def example_files() -> dict[str, str]:
     """What the repository's systemd/ holds: the files of an installation in /opt/pipeline."""
-    files = service_files(Installation(command_for("/opt/pipeline/venv/bin/python")))
-    return {_EXAMPLE_NAMES.get(path, PurePath(path).name): text for path, text in files.items()}
+    setup = usual_installation("/opt/pipeline/venv/bin/python")
+    files = service_files(setup) | {"pipeline@.service": _template(setup.command)}
+    return {
+        _EXAMPLE_NAMES.get(path, PurePath(path).name): text for path, text in files.items() if text
+    }
 
 
-def command_for(python: str) -> list[str]:
-    return [python, "-P", "-m", "pipeline"]  # -P: nothing in the working folder stands in for us.
+def _in_usual_places(command: list[str], name: str) -> Installation:
+    stem = Installation(command, name, "", "", "").stem
+    places = f"/etc/{stem}/config.toml", f"/var/lib/{stem}", f"/srv/{stem}/input.jsonl"
+    return Installation(command, name, *places)
+
+
+def _words(setup: Installation, verb: str) -> list[str]:
+    inputs = [setup.input] if setup.input and verb != "daemon" else []
+    return [*setup.command, verb, "--config", setup.config, "--state-dir", setup.state_dir, *inputs]
 
 
 def _quoted(word: str) -> str:
@@ -69,29 +120,53 @@ def _command_line(words: list[str]) -> str:
     return " ".join([_quoted(words[0]), *(_quoted(word.replace("$", "$$")) for word in words[1:])])
 
 
-def _service(setup: Installation, daemon: list[str]) -> str:
+def _template(command: list[str]) -> str:
+    return _service(_in_usual_places(command, _INSTANCE)).replace(_INSTANCE, "%i")
+
+
+def _instance(setup: Installation) -> dict[str, str]:
+    """The template that named jobs share, and all that is particular to this one."""
+    emptied = "# An empty value discards the template's.\nExecStart=\nReadWritePaths=\n"
+    own = f"[Unit]\nDescription={_description(setup)}\n\n[Service]\n{emptied}{_own_lines(setup)}\n"
+    return {
+        f"{_UNITS}/pipeline@.service": _template(setup.command),
+        # It sorts before override.conf, so that `systemctl edit` has the last word.
+        f"{_UNITS}/{setup.unit}.service.d/installed.conf": own,
+    }
+
+
+def _description(setup: Installation) -> str:
+    return f"pipeline {'sync' if setup.sync else 'daemon'} {setup.name}".rstrip()
+
+
+def _own_lines(setup: Installation) -> str:
+    return f"""\
+ExecStart={_command_line(_words(setup, "sync" if setup.sync else "daemon"))}
+WorkingDirectory={str(PurePath(setup.config).parent).replace("%", "%%")}
+ReadWritePaths={_quoted(setup.state_dir)}"""
+
+
+def _service(setup: Installation) -> str:
     return f"""\
 [Unit]
-Description=pipeline daemon
+Description={_description(setup)}
 Wants=network-online.target
 After=network-online.target nvidia-persistenced.service
 StartLimitIntervalSec=0
 
 [Service]
 Type=notify
-ExecStart={_command_line(daemon)}
+{_own_lines(setup)}
 ExecReload=/bin/kill -HUP $MAINPID
-WorkingDirectory={str(PurePath(setup.config).parent).replace("%", "%%")}
 User={USER}
 Group={USER}
-SyslogIdentifier=pipeline
+SyslogIdentifier={setup.stem}
 # The MongoDB URI, readable by this service alone. If the file is empty, the config's is used.
-LoadCredential={URI_CREDENTIAL}:{CREDENTIAL}
+LoadCredential={URI_CREDENTIAL}:{setup.credential}
 
 # Models and the private server's mongod are downloaded to the cache.
 CacheDirectory=pipeline
 Environment=HOME=%C/pipeline XDG_CACHE_HOME=%C/pipeline
-ReadWritePaths={_quoted(setup.state_dir)}
 UMask=0007
 
 # The daemon asks for more time while its model loads, but not while it downloads mongod.
@@ -133,24 +208,25 @@ WantedBy=multi-user.target
 """
 
 
-def _submit_service(setup: Installation, submit: list[str]) -> str:
+def _submit_service(setup: Installation) -> str:
     return f"""\
 [Unit]
-Description=Submit the input to the pipeline daemon
-After=pipeline.service
+Description=Submit the input to the {_description(setup)}
+After={setup.unit}.service
 
 [Service]
 Type=oneshot
-ExecStart={_command_line(submit)}
+ExecStart={_command_line(_words(setup, "submit"))}
 User={setup.feeder}
 SupplementaryGroups={USER}
 """
 
 
-_TIMER = """\
-# The alternative to /etc/cron.d/pipeline. Use one or the other.
+def _timer(setup: Installation) -> str:
+    return f"""\
+# The alternative to /etc/cron.d/{setup.stem}. Use one or the other.
 [Unit]
-Description=Submit the input to the pipeline daemon every hour
+Description=Submit the input to the {_description(setup)} every hour
 
 [Timer]
 OnCalendar=hourly
@@ -161,9 +237,9 @@ WantedBy=timers.target
 """
 
 
-def _cron(setup: Installation, submit: list[str]) -> str:
+def _cron(setup: Installation) -> str:
     # To cron, a bare % ends the command.
-    line = shlex.join(submit).replace("%", "\\%")
+    line = shlex.join(_words(setup, "submit")).replace("%", "\\%")
     if len(line.encode()) > _LONGEST_CRON_COMMAND:
         raise UsageError("The paths make a command that is too long for cron. Shorten them.")
     comment = "# Prints nothing, so sends no mail, unless something is wrong."
@@ -172,7 +248,11 @@ def _cron(setup: Installation, submit: list[str]) -> str:
 
 def _users(setup: Installation) -> str:
     feeder = f'u {setup.feeder} - "submits to the pipeline daemon"\nm {setup.feeder} {USER}\n'
-    return f'u {USER} - "pipeline daemon"\n' + feeder * (setup.feeder != USER)
+    return f'u {USER} - "pipeline daemon"\n' + feeder * (setup.feeder != USER and not setup.sync)
+
+
+def _state_folder(setup: Installation) -> str:
+    return f"d {_quoted(setup.state_dir)} 2770 {USER} {USER} -\n"
 
 
 if __name__ == "__main__":  # `python -m pipeline.service.units systemd` renews that folder.

@@ -5,11 +5,13 @@ import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
+from pipeline.core.config import Flags
 from pipeline.core.errors import UsageError
-from pipeline.service import units
+from pipeline.service import installing, units
 from tests.support.project import ROOT
 
 AWKWARD = "100% my $HOME's %n files"
@@ -64,7 +66,7 @@ def test_the_interpreter_may_lie_in_a_folder_with_a_space_and_a_percent_sign(tmp
     python = tmp_path / "50% of %h" / "python"
     python.parent.mkdir()
     python.symlink_to(sys.executable)
-    files = units.service_files(units.Installation(units.command_for(str(python))))
+    files = units.service_files(units.usual_installation(str(python)))
     unit = tmp_path / "pipeline.service"
     unit.write_text(files["etc/systemd/system/pipeline.service"])
     assert quietly("systemd-analyze", "verify", "--man=no", unit) == ""
@@ -124,4 +126,64 @@ def test_installing_again_keeps_the_credential(project):
 )
 def test_what_a_unit_or_cron_could_not_hold_is_refused(wrong):
     with pytest.raises(UsageError):
-        units.service_files(units.Installation(["/python"])._replace(**wrong))
+        units.service_files(units.usual_installation("/python")._replace(**wrong))
+
+
+def install_here(config=None, name=None, input=None, cron_user=None, sync=False):
+    setup = installing.installation_for(Flags(config=config), name, input, cron_user, sync)
+    root = Path("root").absolute()
+    list(installing.install(setup, root))
+    files = (file for file in root.rglob("*") if file.is_file())
+    return {str(file.relative_to(root / "etc")): file.read_text() for file in files}
+
+
+@needs("systemd-analyze")
+def test_a_named_job_has_its_own_of_everything_and_leaves_the_others_alone(home, save):
+    first = install_here(save("first/config.toml", ""))
+    both = install_here(save(f"{AWKWARD}/config.toml", ""), name="my-photos")
+    assert first.items() <= both.items()
+    assert "pipeline-my-photos/mongo-uri" in both
+    assert "--state-dir /var/lib/pipeline-my-photos /srv/" in both["cron.d/pipeline-my-photos"]
+
+    folder = home / "root/etc/systemd/system"
+    verify = "systemd-analyze", "verify", "--man=no", folder / "pipeline@my-photos.service"
+    assert quietly(*verify, *folder.glob("*-submit.*")) == ""
+    parsed = quietly(*verify, env=os.environ | {"SYSTEMD_LOG_LEVEL": "debug"})
+    assert f"WorkingDirectory: {home / AWKWARD}\n" in parsed
+    assert "ReadWritePaths: /var/lib/pipeline-my-photos\n" in parsed
+    assert len(re.findall(r"Command Line: .* daemon ", parsed)) == 1
+
+
+def test_a_named_job_takes_neither_the_config_nor_the_state_folder_of_another(save):
+    save("etc/config.toml", "state_dir = '/var/lib/pipeline'")
+    before = install_here()
+    with pytest.raises(UsageError, match=r"Write /etc/pipeline-second/config\.toml"):
+        install_here(name="second")
+    with pytest.raises(UsageError, match="Another service has the state folder"):
+        install_here("etc/config.toml", name="second")
+    assert install_here() == before
+
+
+@pytest.mark.parametrize("name", [None, "photos"])
+def test_a_sync_replaces_the_daemon_and_all_that_fed_it(home, save, name):
+    save("config.toml", "")
+    assert any(path.startswith("cron.d/") for path in install_here(name=name))
+    files = install_here(name=name, input="my photos", sync=True)
+    assert not [path for path, text in files.items() if "submit" in path + text]
+    unit = "pipeline@photos.service.d/installed.conf" if name else "pipeline.service"
+    started = re.search("^ExecStart=.+ -m pipeline (.*)", files[f"systemd/system/{unit}"], re.M)[1]
+    assert started.startswith("sync --config ") and started.endswith(f' "{home}/my photos"')
+
+
+@pytest.mark.parametrize(
+    ("wrong", "remedy"),
+    [
+        *(({"name": name}, "letters, digits") for name in ("", "a.b", "../a", "-a", "%i", "a\n")),
+        ({"sync": True}, "input.collection"),
+        ({"sync": True, "input": "in", "cron_user": "jo"}, "Leave out --cron-user"),
+    ],
+)
+def test_wrong_flags_are_explained_and_nothing_is_written(home, save, wrong, remedy):
+    with pytest.raises(UsageError, match=remedy):
+        install_here(save("config.toml", ""), **wrong)
+    assert not (home / "root").exists()
