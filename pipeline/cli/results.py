@@ -4,6 +4,7 @@ import json
 import sys
 import textwrap
 import time
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -17,27 +18,40 @@ RunId = Annotated[int | None, typer.Argument(metavar="[ID]", min=1, help="A run 
 
 @with_flags("config job collection uri database state_dir set")
 def export(
-    flags: Any, as_json: Annotated[bool, typer.Option("--json", hidden=True)] = False
+    flags: Any,
+    to: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write a .parquet, .jsonl or .csv file.")
+    ] = None,
+    where: Annotated[
+        str | None, typer.Option(metavar="JSON", help="Only the results that match this filter.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", hidden=True)] = False,
 ) -> None:
-    """Print the job's results as Extended JSON lines."""
+    """Print the job's results as Extended JSON lines, or write them to a file."""
     from pipeline.core.config import load_settings
     from pipeline.definition.spec import spec_from_settings
-    from pipeline.mongo.export import exported
+    from pipeline.mongo.export import check_destination, exported, save, write_lines
+    from pipeline.mongo.filters import parse_filter
     from pipeline.pools.local import describe_job
     from pipeline.runs.session import mongo_settings
 
     settings = load_settings(flags)
+    wanted = {} if where is None else parse_filter(where)
+    if to:
+        check_destination(to)
     collection, name = settings.job.collection, None
     if settings.job.use or not collection:
         info = describe_job(settings, spec_from_settings(settings.job))
         collection, name = info.collection, None if info.custom_write else info.name
-    count = 0
     with mongo_settings(settings) as server:
-        for count, line in enumerate(exported(server, collection, name), 1):  # noqa: B007
-            sys.stdout.write(line + "\n")
-    sys.stdout.flush()
+        # Pages must follow the index on _id, which would keep a filter from using a better one.
+        documents = exported(server, collection, name, wanted, paged=not (to or wanted))
+        count = save(documents, to) if to else write_lines(documents, sys.stdout)
     if not count:
-        log.warn(f"{settings.mongo.database}.{collection} holds no results of this job.")
+        matching = " that match --where" if wanted else ""
+        log.warn(f"{settings.mongo.database}.{collection} holds no results of this job{matching}.")
+    if to:
+        log.say(f"Wrote {log.amount(count, 'result')} to {to}.")
 
 
 @with_flags("config state_dir")

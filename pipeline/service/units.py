@@ -51,13 +51,8 @@ def usual_installation(python: str, name: str | None = None) -> Installation:
             f"{name!r} cannot name a service. Use up to 32 letters, digits, - and _, starting "
             "with a letter or a digit."
         )
-    command = [
-        python,
-        "-P",
-        "-m",
-        "pipeline",
-    ]  # -P: nothing in the working folder stands in for us.
-    return _in_usual_places(command, name or "")
+    # -P: nothing in the working folder stands in for us.
+    return _in_usual_places([python, "-P", "-m", "pipeline"], name or "")
 
 
 def service_files(setup: Installation) -> dict[str, str | None]:

@@ -1,0 +1,67 @@
+"""The MongoDB filters that users write."""
+
+import json
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import bson
+from bson import json_util
+from bson.errors import BSONError
+from pymongo.errors import OperationFailure
+
+from pipeline.core.errors import UsageError
+from pipeline.mongo.client import as_fatal, brief, is_outage
+from pipeline.mongo.extended_json import EXTENDED_JSON, as_json
+
+_EXAMPLE = """Write it in Extended JSON, as in --where '{"lang": "en", "year": {"$gte": 2020}}'."""
+_SHOWN_CHARACTERS = 300
+
+
+def parse_filter(text_or_mapping: str | Mapping[str, Any]) -> dict[str, Any]:
+    """A filter from Extended JSON, or from a mapping of that or of BSON's own values."""
+    given: Any = text_or_mapping
+    try:
+        tree = json.loads(given, object_pairs_hook=_distinct) if isinstance(given, str) else given
+        parsed = _with_bson_values(tree)
+        if not isinstance(parsed, dict):
+            raise ValueError("it must be an object of fields and conditions")
+        bson.encode(parsed, codec_options=EXTENDED_JSON)
+    except (
+        ArithmeticError,
+        BSONError,
+        LookupError,
+        RecursionError,
+        TypeError,
+        ValueError,
+    ) as error:
+        raise UsageError(
+            f"Cannot read the filter {str(given)[:_SHOWN_CHARACTERS]!r}: {error}. {_EXAMPLE}"
+        ) from None
+    return parsed
+
+
+def as_refusal(error: BaseException, where: Mapping[str, Any] | None) -> UsageError | None:
+    """The error to stop with, if a query failed because of this filter in it."""
+    if not where or not isinstance(error, OperationFailure) or is_outage(error) or as_fatal(error):
+        return None
+    shown = as_json(where, ensure_ascii=False)[:_SHOWN_CHARACTERS]
+    return UsageError(f"MongoDB refuses the filter {shown}: {brief(error)}. {_EXAMPLE}")
+
+
+def _distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for name, count in Counter(name for name, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f"it names {name!r} twice, which would drop a condition (use $and)")
+    return dict(pairs)
+
+
+def _with_bson_values(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_with_bson_values(each) for each in value]
+    if not isinstance(value, Mapping):
+        return value
+    inner = {name: _with_bson_values(each) for name, each in value.items()}
+    if "$regex" in inner and inner.keys() - {"$regex", "$options"}:
+        return inner  # The driver would keep the pattern and drop the other conditions.
+    return json_util.object_hook(inner, EXTENDED_JSON)
