@@ -105,7 +105,7 @@ def _in_pages(collection: Collection[Document], query: Document) -> Iterator[Doc
     while True:
         with collection.find(query, {BOOKKEEPING: 0}).sort("_id").hint("_id_") as cursor:
             if last:
-                # It bounds the index itself, so unlike $gt it goes from one type of _id to the next.
+                # It bounds the index itself, so unlike $gt it crosses the types of _id.
                 cursor.min([("_id", last["_id"])])
             page = cursor.limit(_PAGE).to_list()
         repeats = last and page and comparable(page[0]["_id"]) == comparable(last["_id"])

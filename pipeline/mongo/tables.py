@@ -46,7 +46,7 @@ def write_table(documents: Iterable[dict[str, Any]], file: Path, as_csv: bool) -
     return whole.count
 
 
-def _batches(waiting: IO[bytes], most_rows: int) -> Iterator[list[dict[str, Any]]]:
+def _batches(waiting: IO[bytes], most_rows: int) -> Iterator[list[Any]]:
     batch, start = [], waiting.seek(0)
     for document in bson.decode_file_iter(waiting, EXTENDED_JSON):
         batch.append(document)
