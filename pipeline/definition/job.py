@@ -1,6 +1,6 @@
 """The class that users subclass."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -108,3 +108,10 @@ class Job:
 
     def _prepare(self) -> None:
         """Load what `preprocess` needs, so that a failure is the run's and not each record's."""
+
+    def _check_options(self) -> None:
+        """Refuse values that their types allow, but that cannot work."""
+
+    def _unsalted(self, given: Collection[str]) -> set[str]:
+        """The options that stay out of the fingerprint. `given` are those in the settings."""
+        return set()

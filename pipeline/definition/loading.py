@@ -54,6 +54,9 @@ class LoadedJob:
             warn_of_shared_randomness(self._found)
         options = {name: getattr(job, name) for name in _option_types(job) if hasattr(job, name)}
         options |= _converted_options(job, self._spec.overrides.options)  # Paths as written.
+        job._check_options()
+        for name in job._unsalted(self._spec.overrides.options):
+            options.pop(name, None)
         return JobInfo(
             **own,
             hooks=job._hooks(),

@@ -1,14 +1,25 @@
 """The `embed` job: sentence-transformers' vectors, without the cost of importing it."""
 
+import copy
 import json
-from collections.abc import Callable
-from functools import cached_property
+from collections.abc import Collection
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from pipeline.core.errors import CannotFinish
+from pipeline.core.errors import CannotFinish, UsageError
+from pipeline.jobs.options import NewerOptions
+from pipeline.jobs.passages import Splitter
 from pipeline.jobs.text import TextJob, importing_for_good
 
+if TYPE_CHECKING:
+    from torch import Tensor, dtype
+
+    from pipeline.jobs.networks.choice import Network
+    from pipeline.jobs.networks.encoder import Finish
+
+_NEWER = ("into", "prefix", "query_prefix", "passage_tokens", "passage_overlap")
+_LEAST_COSINE = 0.999
 _POOLING_FLAGS = {
     "pooling_mode_cls_token": "cls",
     "pooling_mode_max_tokens": "max",
@@ -20,53 +31,154 @@ _POOLING_FLAGS = {
 
 
 class Embed(TextJob):
+    """Two underscores keep a name clear of those that users' subclasses have taken."""
+
     model: str = "sentence-transformers/all-MiniLM-L6-v2"
+    # Read these through `__newer`, since a subclass may mean something else by them.
+    into: str = "embedding"
+    prefix: str = ""
+    query_prefix: str = ""
+    passage_tokens: int = 0
+    passage_overlap: int = 0
 
     def load_model(self, device: str) -> None:
-        self._load_network(device)
-        self._pooling = ["mean"]
-        self._finishes: list[Callable[[Any], Any]] = []
-        for kind, folder in self._modules[1:]:
-            if kind == "Pooling":
-                self._pooling = self._pooling_modes(_config(folder))
-            elif kind == "Normalize":
-                self._finishes.append(_normalized)
-            elif kind == "Dense":
-                self._finishes.append(_dense(folder, device))
-            else:
-                raise self._unsupported(f"a {kind} module")
-
-    def infer(self, items: list[Any]) -> list[Any]:
-        vectors = self._vectors(*self._padded(items))
-        return [
-            {**item["fields"], "embedding": vector}
-            for item, vector in zip(items, vectors, strict=True)
-        ]
-
-    def _load_network(self, device: str) -> None:
         with importing_for_good():
-            from pipeline.jobs.bert import load_bert
+            from pipeline.jobs.networks import choice
+            from pipeline.jobs.networks.checkpoint import read_checkpoint
+            from pipeline.jobs.networks.encoder import Encoder
 
-        config = self._json("config.json")
-        if bert := load_bert(self._network_files, config, device, self._dtype(device)):
-            self._device, self._network = device, bert
-            return
-        has_decoder = config.get("model_type") in ("t5", "mt5")
-        missing = self._load("AutoModelForTextEncoding" if has_decoder else "AutoModel", device)
-        if needed := [name for name in missing if not name.startswith("pooler.")]:
-            raise CannotFinish(
-                f"The model {self.model!r} lacks weights ({min(needed)} is missing), so its "
-                "vectors would be random. Choose a sentence-transformers model."
+        finish = self.__finish(device)
+        if checkpoint := read_checkpoint(self._network_files, self._json("config.json")):
+            self._load_network(partial(Encoder, checkpoint, finish, device), device, _loss)
+        else:
+            self._load_network(partial(self.__from_library, finish, device), device, _loss)
+        quicker = choice.cpu_has_bfloat16() or bool(checkpoint and choice.cpu_has_int8())
+        self._gains_from_fastest = device == "cpu" and quicker
+
+    def _columns(self, tokens: list[bytes]) -> dict[str, Any]:
+        return {self._vector_field: self._network(tokens)}
+
+    def _query_item(self, text: str) -> dict[str, Any]:
+        """What `infer` takes for a search's query."""
+        prefix = self.__newer.value("query_prefix") or self._prompt
+        return {"tokens": self._run_tokenizer(self.__prompted(prefix, [text]))[0], "fields": {}}
+
+    def _items_of_records(self, records: list[dict[str, Any]]) -> list[Any]:
+        if self.__splitter is None:
+            return super()._items_of_records(records)
+        passages = [self.__passages(self.__splitter, record) for record in records]
+        return [(item for item in items) for items in passages]  # A generator means parts.
+
+    def __passages(self, splitter: Splitter, record: dict[str, Any]) -> list[Any]:
+        text, kept = self._text_of(record), _without(self._kept(record), self.text)
+        parts = [
+            {**kept, "text": text[start:end], "start": start, "end": end}
+            for start, end in splitter.spans(text)
+        ]
+        encoded = self._tokens_of_texts([part["text"] for part in parts])
+        return [{"tokens": each, "fields": part} for each, part in zip(encoded, parts, strict=True)]
+
+    def _tokens_of_texts(self, texts: list[str]) -> list[bytes]:
+        return self._run_tokenizer(self.__prompted(self.__prefix, texts))
+
+    def __prompted(self, prefix: str, texts: list[str]) -> list[str]:
+        texts = [prefix + text for text in texts] if prefix else texts
+        return list(map(str.lower, texts)) if self._settings.get("do_lower_case") else texts
+
+    def _check_options(self) -> None:
+        values = {name: self.__newer.value(name) for name in _NEWER}
+        for name, value in values.items():
+            kind = type(getattr(Embed, name))
+            if type(value) is not kind or (kind is int and value < 0):
+                wanted = "text" if kind is str else "a whole number, 0 or more"
+                raise UsageError(f"The option {name} must be {wanted}, not {value!r}.")
+        into, most, overlap = values["into"], values["passage_tokens"], values["passage_overlap"]
+        if not into or "." in into or "\0" in into or into.startswith("$"):
+            raise UsageError(
+                f"The option into cannot be {into!r}. Name a field, with no dot and no leading $."
+            )
+        reserved = ["_id", "_pipeline", self.text.partition(".")[0]]
+        reserved += ["text", "start", "end"] if most else []
+        if into != Embed.into and into in reserved:
+            raise UsageError(f"The option into cannot be {into!r}, as that field is in use.")
+        if overlap and overlap >= most:
+            raise UsageError(f"passage_overlap={overlap} needs a larger passage_tokens.")
+        if most and self.merge:
+            raise UsageError(
+                "Passages are documents of their own, so they cannot merge. "
+                "Leave out passage_tokens, or store them in another collection without merging."
             )
 
-    def _vectors(self, ids: Any, mask: Any) -> Any:
-        import torch
+    def _unsalted(self, given: Collection[str]) -> set[str]:
+        names = {name for name in _NEWER if not self.__newer.is_salted(name, given)}
+        return names if self.__newer.is_taken("query_prefix") else names | {"query_prefix"}
 
-        states = self._network(input_ids=ids, attention_mask=mask)[0]
-        vectors = torch.cat([_pooled(mode, states, mask) for mode in self._pooling], dim=1)
-        for finish in self._finishes:
-            vectors = finish(vectors)
-        return vectors
+    def _prepare(self) -> None:
+        super()._prepare()
+        _ = self.__splitter
+
+    @property
+    def __newer(self) -> NewerOptions:
+        return NewerOptions(self, Embed)
+
+    @cached_property
+    def _vector_field(self) -> str:
+        return str(self.__newer.value("into"))
+
+    @cached_property
+    def __prefix(self) -> str:
+        """As in sentence-transformers, one that is given replaces the model's own prompt."""
+        return self.__newer.value("prefix") or self._prompt
+
+    @cached_property
+    def __splitter(self) -> Splitter | None:
+        most, overlap = map(self.__newer.value, ("passage_tokens", "passage_overlap"))
+        if not most:
+            return None
+        if most > (limit := self._most_tokens()):
+            raise UsageError(f"passage_tokens={most} is over the {limit} that the model reads.")
+        tokenizer = copy.deepcopy(self._tokenizer)
+        tokenizer.no_truncation()
+
+        def count(text: str) -> int:
+            return len(tokenizer.encode_batch_fast(self.__prompted(self.__prefix, [text]))[0])
+
+        splitter = Splitter(tokenizer, count, most, overlap)
+        if splitter.room <= overlap:
+            raise UsageError(
+                f"passage_tokens={most} leaves no room for text: the special tokens, the prefix "
+                f"and the overlap take {most - splitter.room + overlap}."
+            )
+        return splitter
+
+    def __finish(self, device: str) -> "Finish":
+        from pipeline.jobs.networks import heads
+
+        modes, steps = ["mean"], list[heads.Step]()
+        for kind, folder in self._modules[1:]:
+            if kind == "Pooling":
+                modes = self._pooling_modes(json.loads((folder / "config.json").read_bytes()))
+            elif kind == "Normalize":
+                steps.append(heads.normalized)
+            elif kind == "Dense":
+                steps.append(heads.dense(folder, device))
+            else:
+                raise self._unsupported(f"a {kind} module")
+        return heads.embedder(modes, steps)
+
+    def __from_library(self, finish: "Finish", device: str, dtype: "dtype") -> "Network":
+        with importing_for_good():
+            from pipeline.jobs.networks.library import LibraryNetwork
+
+        has_decoder = self._json("config.json").get("model_type") in ("t5", "mt5")
+        kind = "AutoModelForTextEncoding" if has_decoder else "AutoModel"
+        network = LibraryNetwork(kind, self._network_files, finish, device, dtype)
+        if needed := [name for name in network.missing_weights if not name.startswith("pooler.")]:
+            raise CannotFinish(
+                f"The model {self.model!r} lacks weights ({needed[0]} is missing), so its "
+                "vectors would be random. Choose a sentence-transformers model."
+            )
+        return network
 
     @cached_property
     def _modules(self) -> list[tuple[str, Path]]:
@@ -98,12 +210,9 @@ class Embed(TextJob):
     def _most_tokens(self) -> int:
         return int(self._settings.get("max_seq_length") or super()._most_tokens())
 
-    def _text_of(self, record: dict[str, Any]) -> str:
-        text = self._prompt + super()._text_of(record)
-        return text.lower() if self._settings.get("do_lower_case") else text
-
     def _pooling_modes(self, config: dict[str, Any]) -> list[str]:
-        if self._prompt and not config.get("include_prompt", True):
+        prompted = self.__prefix or self.__newer.value("query_prefix")
+        if prompted and not config.get("include_prompt", True):
             raise self._unsupported("a prompt that is left out of the pooling")
         named = config.get("pooling_mode")
         flagged = [mode for flag, mode in _POOLING_FLAGS.items() if config.get(flag)]
@@ -116,39 +225,19 @@ class Embed(TextJob):
         )
 
 
-def _config(folder: Path) -> Any:
-    return json.loads((folder / "config.json").read_bytes())
-
-
-def _pooled(mode: str, states: Any, mask: Any) -> Any:
+def _loss(vectors: "Tensor", expected: "Tensor") -> float:
     import torch
 
-    if mode == "cls":
-        return states[:, 0].float()
-    if mode == "lasttoken":
-        return states[torch.arange(len(states), device=states.device), mask.sum(1) - 1].float()
-    if mode == "max":
-        return states.masked_fill(mask[:, :, None] == 0, float("-inf")).amax(1).float()
-    weights = mask.cumsum(1) * mask if mode == "weightedmean" else mask
-    total = weights.sum(1, keepdim=True).clamp(min=1)
-    sums = (states * weights[:, :, None].to(states.dtype)).sum(1, dtype=torch.float32)
-    return sums / (total.sqrt() if mode == "mean_sqrt_len_tokens" else total)
+    return (1 - float(torch.cosine_similarity(vectors, expected).min())) / (1 - _LEAST_COSINE)
 
 
-def _normalized(vectors: Any) -> Any:
-    import torch
-
-    return torch.nn.functional.normalize(vectors, dim=1)
-
-
-def _dense(folder: Path, device: str) -> Callable[[Any], Any]:
-    import torch
-    from safetensors.torch import load_file
-
-    file = folder / "model.safetensors"
-    weights = load_file(file) if file.exists() else torch.load(folder / "pytorch_model.bin", "cpu")
-    weights = {name: tensor.float().to(device) for name, tensor in weights.items()}
-    activation = getattr(torch.nn, _config(folder)["activation_function"].rpartition(".")[2])()
-    return lambda vectors: activation(
-        torch.nn.functional.linear(vectors, weights["linear.weight"], weights.get("linear.bias"))
-    )
+def _without(fields: Any, path: str) -> Any:
+    """A copy that lacks the value at a field or a dotted path."""
+    if isinstance(fields, list):
+        return list(_without({str(at): each for at, each in enumerate(fields)}, path).values())
+    name, _, rest = (path, "", "") if path in fields else path.partition(".")
+    return {
+        key: _without(value, rest) if key == name else value
+        for key, value in fields.items()
+        if rest or key != name
+    }

@@ -1,44 +1,77 @@
-"""What the built-in jobs share: a hub model's files, its tokenizer, and padded batches."""
+"""What the built-in jobs share: a hub model's files, its tokenizer, and its network."""
 
 import contextlib
 import gc
 import importlib.util
 import json
-from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property, reduce
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from pipeline.core.errors import BadRecord, UsageError, install_hint, suggestion
 from pipeline.definition.job import Job
 from pipeline.jobs.hub import model_folder
+from pipeline.jobs.networks.probes import PROBES
+from pipeline.jobs.wordpiece import TOKEN_BYTES, Tokenize, tokenizing_with
 from pipeline.records.identity import MISSING, field
 
-_TOKEN_BYTES = array("i").itemsize
+if TYPE_CHECKING:
+    from torch import Tensor, dtype
+
+    from pipeline.jobs.networks.choice import Network
 
 
 class TextJob(Job):
-    # These are in every stored fingerprint: a new option would have all results recomputed.
+    # These are in every stored fingerprint: a newer option must go through `NewerOptions`.
     model: str = ""
     text: str = "text"
     keep: list[str] | None = None
-    precision: Literal["auto", "float32", "float16", "half", "bfloat16"] = "auto"
+    precision: Literal["auto", "float32", "float16", "half", "bfloat16", "fastest"] = "auto"
 
     thread_safe = True
 
+    _gains_from_fastest = False
+
     def preprocess(self, record: dict[str, Any]) -> Any:
-        return TextJob.preprocess_batch(self, [record])[0]
+        return self._items_of_records([record])[0]
 
     def preprocess_batch(self, records: list[dict[str, Any]]) -> list[Any]:
-        encoded = self._tokenizer.encode_batch_fast([self._text_of(record) for record in records])
-        return [
-            {"tokens": array("i", each.ids).tobytes(), "fields": self._kept(record)}
-            for each, record in zip(encoded, records, strict=True)
-        ]
+        return self._items_of_records(records)
 
     def length(self, item: Any) -> int:
-        return len(item["tokens"]) // _TOKEN_BYTES
+        return len(item["tokens"]) // TOKEN_BYTES
+
+    def infer(self, items: list[Any]) -> list[Any]:
+        columns = self._columns([item["tokens"] for item in items])
+        results = [dict(item["fields"]) for item in items]
+        for name, column in columns.items():
+            for result, value in zip(results, column, strict=True):
+                result[name] = value
+        return results
+
+    def _columns(self, tokens: list[bytes]) -> dict[str, Any]:
+        """Run the model. Each stored field gets a new column, which may be on the device."""
+        raise NotImplementedError
+
+    def _advice(self) -> str:
+        """A sentence for the run's closing lines, or "". Ask once the model has loaded."""
+        if self.precision != "auto" or not self._gains_from_fastest:
+            return ""
+        return (
+            "On this CPU, --option precision=fastest should be much quicker, with nearly the same "
+            "results. Changing it recomputes what is stored."
+        )
+
+    def _items_of_records(self, records: list[dict[str, Any]]) -> list[Any]:
+        encoded = self._tokens_of_texts(list(map(self._text_of, records)))
+        return [
+            {"tokens": tokens, "fields": fields}
+            for tokens, fields in zip(encoded, map(self._kept, records), strict=True)
+        ]
+
+    def _tokens_of_texts(self, texts: list[str]) -> list[bytes]:
+        return self._run_tokenizer(texts)
 
     def _prepare(self) -> None:
         for package in ("torch", "transformers"):
@@ -118,37 +151,20 @@ class TextJob(Job):
         tokenizer.enable_truncation(self._most_tokens(), direction=side)
         return tokenizer
 
-    def _load(self, kind: str, device: str) -> Any:
-        """Load the weights with the transformers class of that name. Returns what it missed."""
-        with importing_for_good():
-            import transformers.modeling_utils
+    @cached_property
+    def _run_tokenizer(self) -> Tokenize:
+        return tokenizing_with(self._tokenizer)
 
-        transformers.logging.set_verbosity_error()
-        transformers.logging.disable_progress_bar()
-        network, report = getattr(transformers, kind).from_pretrained(
-            self._network_files, dtype=self._dtype(device), output_loading_info=True
-        )
-        self._device, self._network = device, network.to(device).eval()
-        return report["missing_keys"]
+    def _load_network(
+        self,
+        plain: "Callable[[dtype], Network]",
+        device: str,
+        loss: "Callable[[Tensor, Tensor], float]",
+    ) -> None:
+        from pipeline.jobs.networks.choice import Recipe, load_network
 
-    def _dtype(self, device: str) -> Any:
-        import torch
-
-        automatic = "float32" if device == "cpu" else "float16"
-        return getattr(torch, automatic if self.precision == "auto" else self.precision)
-
-    def _padded(self, items: list[Any]) -> tuple[Any, Any]:
-        """Token ids and their mask, on the device."""
-        import numpy
-
-        from pipeline.jobs.transfers import to_device
-
-        tokens = [item["tokens"] for item in items]
-        lengths = numpy.fromiter(map(len, tokens), numpy.int64, len(tokens)) // _TOKEN_BYTES
-        mask = numpy.arange(lengths.max()) < lengths[:, None]
-        ids = numpy.full(mask.shape, self._network.config.pad_token_id or 0, numpy.int64)
-        ids[mask] = numpy.frombuffer(b"".join(tokens), numpy.intc)
-        return to_device(ids, self._device), to_device(mask.astype(numpy.int64), self._device)
+        recipe = Recipe(plain, device, self._most_tokens(), self._tokens_of_texts(PROBES), loss)
+        self._network = load_network(recipe, self.precision)
 
 
 @contextlib.contextmanager
