@@ -31,15 +31,19 @@ lint: .venv/.installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# One at a time, as these need the GPU to themselves.
-test-gpu: .venv/.installed
-	$(BIN)/pytest -m gpu
+# A GPU host is often offline, so a Python that has what these two need is used as it is.
+GPU_PYTHON = $(shell $(PYTHON) -c 'import msgspec, pymongo, pytest, torch, transformers' 2>/dev/null \
+	&& echo $(PYTHON) || { $(MAKE) .venv/.installed >&2; echo $(BIN)/python; })
+
+# One at a time, as these need the GPU to themselves. The other tests' fixtures need more packages.
+test-gpu:
+	$(GPU_PYTHON) -m pytest --noconftest tests/gpu/test_real_gpu.py $(ARGS)
 
 benchmark: .venv/.peers
 	$(BIN)/python -m benchmarks.compare
 
-benchmark-gpu: .venv/.installed
-	$(BIN)/python -m benchmarks.gpu
+benchmark-gpu:
+	$(GPU_PYTHON) -m benchmarks.gpu $(ARGS)
 
 soak: .venv/.installed
 	$(BIN)/python -m benchmarks.soak

@@ -8,6 +8,7 @@ import statistics
 import sys
 import tempfile
 import time
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -16,18 +17,22 @@ from bson.binary import BinaryVectorDtype
 from pymongo import MongoClient, ReplaceOne
 
 from benchmarks import servers
-from benchmarks.isolation import download_model, locate_mongod
+from benchmarks.isolation import locate_mongod
 from benchmarks.measure import RunFailed, TreeWatcher, measure
+from benchmarks.peers.untrained import save_untrained
 from benchmarks.records import RECORD_COUNTS, write_lines
 from benchmarks.texts import real_texts
+from pipeline.core.errors import CannotFinish
 from pipeline.host.gpus import find_gpus
 from pipeline.jobs.embed import Embed
+from pipeline.jobs.wordpiece import TOKEN_BYTES
 
-AIMS = {"model alone": 0.9, "sentence-transformers": 2.0}
+PEER = "sentence-transformers" if find_spec("sentence_transformers") else "a transformers loop"
+AIMS = {"model alone": 0.95, PEER: 3.0}
 TOLERANCES = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 3e-2}
 TOKEN_BUDGETS = {"cpu": (512, 2048), "cuda:0": (2**13, 2**14, 2**15, 2**16, 2**17)}
 ENCODE_BATCHES = {"cpu": (32,), "cuda:0": (64, 128, 256, 512, 1024)}
-MOST_TEXTS_ON_DEVICE = 60_000
+MOST_TEXTS_ALONE = 60_000
 
 
 def parse_arguments():
@@ -37,6 +42,7 @@ def parse_arguments():
     add("--texts", type=int, help="default: 500,000, or 1,000 with --cpu")
     add("--rounds", type=int, help="runs of each side (default: 3, or 1 with --cpu)")
     add("--precision", choices=TOLERANCES, help="default: float16, or float32 with --cpu")
+    add("--tokenizer", metavar="FOLDER", help="MiniLM's, for a host without the model itself")
     add("--side", nargs="+", help=argparse.SUPPRESS)  # How it starts its own processes.
     if "--cpu" in sys.argv:
         parser.set_defaults(texts=1000, rounds=1, precision="float32")
@@ -53,44 +59,48 @@ def read(source, most=None):
         return [json.loads(line) for line in itertools.islice(lines, most)]
 
 
-def model_alone(source, device, precision):
-    """Texts a second at the best batch size, with no tokenising, copying or storing."""
+def model_alone(source, device, precision, folder):
+    """Texts a second at the best batch size, with no tokenising, copying back or storing."""
     import torch
 
-    job = Embed(precision=precision)
-    job.load_model(device)
-    items = sorted(job.preprocess_batch(read(source, MOST_TEXTS_ON_DEVICE)), key=job.length)
-    finish = torch.cpu.synchronize if device == "cpu" else torch.cuda.synchronize
     torch.backends.cuda.enable_cudnn_sdp(False)  # As in the product.
+    job = Embed(model=folder, precision=precision)
+    job.load_model(device)
+    items = job.preprocess_batch(read(source, MOST_TEXTS_ALONE))
+    tokens = sorted((item["tokens"] for item in items), key=len)
+    finish = torch.cpu.synchronize if device == "cpu" else torch.cuda.synchronize
 
-    @torch.inference_mode()
     def rate(budget):
-        batches, end = [], len(items)
+        batches, end = [], len(tokens)
         while end:
-            start = max(0, end - budget // job.length(items[end - 1]))
-            batches.append(job._padded(items[start:end]))
+            start = max(0, end - budget * TOKEN_BYTES // len(tokens[end - 1]))
+            batches.append(tokens[start:end])
             end = start
-        job._vectors(*batches[0])
+        job._columns(batches[0])
         finish()
         started = time.perf_counter()
         for batch in batches:
-            job._vectors(*batch)
+            job._columns(batch)
         finish()
-        return len(items) / (time.perf_counter() - started)
+        return len(tokens) / (time.perf_counter() - started)
 
     print(max(map(rate, TOKEN_BUDGETS[device])))
 
 
-def sentence_transformer(device, precision):
+def peer_model(device, precision, folder):
     import torch
-    from sentence_transformers import SentenceTransformer
+
+    if PEER == "sentence-transformers":
+        from sentence_transformers import SentenceTransformer as Encoder
+    else:
+        from benchmarks.peers.transformers_encode import TransformersEncoder as Encoder
 
     torch.backends.cuda.enable_cudnn_sdp(False)
-    return SentenceTransformer(Embed.model, device=device).to(getattr(torch, precision))
+    return Encoder(folder, device=device).to(getattr(torch, precision))
 
 
-def best_encode_batch(source, device, precision):
-    model = sentence_transformer(device, precision)
+def best_encode_batch(source, device, precision, folder):
+    model = peer_model(device, precision, folder)
     texts = [record["text"] for record in read(source, 100 if device == "cpu" else 10_000)]
 
     def seconds(batch):
@@ -102,9 +112,9 @@ def best_encode_batch(source, device, precision):
     print(min(ENCODE_BATCHES[device], key=seconds))
 
 
-def encode_and_write(source, device, precision, uri, batch):
+def encode_and_write(source, device, precision, folder, uri, batch):
     """What a competent user writes: encode a slice, then store it with one durable bulk write."""
-    model, records = sentence_transformer(device, precision), read(source)
+    model, records = peer_model(device, precision, folder), read(source)
     results = MongoClient(uri, w="majority", journal=True).benchmark.encode
     step = min(10_000, len(records) // 10)
     for start in range(0, len(records), step):
@@ -147,23 +157,33 @@ def largest_difference(db, total):
     return np.abs(ours - theirs).max()
 
 
-def compare(arguments, device, folder, uri):
+def find_model(folder, tokenizer):
+    """Its folder, and what it is."""
+    try:
+        return Embed()._files, "MiniLM"
+    except CannotFinish:
+        save_untrained(folder, real_texts(RECORD_COUNTS["embed"]), tokenizer)
+        vocabulary = "" if tokenizer else " and a vocabulary made from the texts"
+        return folder, f"MiniLM's shape with random weights{vocabulary}"
+
+
+def compare(arguments, device, model, folder, uri):
     total, source, db = arguments.texts, folder / "texts.jsonl", MongoClient(uri).benchmark
     texts = zip(range(total), itertools.cycle(real_texts(RECORD_COUNTS["embed"])))
     write_lines(source, ({"id": number, "text": text} for number, text in texts))
 
     def side(function, *more):
-        words = function.__name__, source, device, arguments.precision, *more
+        words = function.__name__, source, device, arguments.precision, model, *more
         return [sys.executable, "-m", "benchmarks.gpu", "--side", *words]
 
     ours = [sys.executable, "-m", "pipeline", "run", source, "--job", "embed", "--key", "id"]
     ours += ["--uri", uri, "--database", db.name, "--state-dir", folder / "state"]
-    ours += ["--option", f"precision={arguments.precision}"]
+    ours += ["--option", f"precision={arguments.precision}", "--option", f"model={model}"]
     ours += ["--set", f"device.use={device.removesuffix(':0')}"]
     batch = int(measure(side(best_encode_batch)).output)
     storing = {
         "pipeline": (ours, db.embed),
-        "sentence-transformers": (side(encode_and_write, uri, batch), db.encode),
+        PEER: (side(encode_and_write, uri, batch), db.encode),
     }
     steady = {name: [] for name in (*storing, "model alone")}
     whole = {name: [] for name in storing}
@@ -189,16 +209,17 @@ def main():
         if not inventory.gpus:
             sys.exit(f"No GPU: {inventory.absence}. --cpu tries the benchmark without one.")
         device, card, uuid = "cuda:0", inventory.gpus[0].label, inventory.gpus[0].uuid
-    download_model()
-    os.environ.update(CUDA_VISIBLE_DEVICES=uuid, HF_HUB_OFFLINE="1")
     with (
         tempfile.TemporaryDirectory(prefix="bench-") as folder,
         servers.mongod(locate_mongod()) as port,
     ):
-        steady, whole, gap = compare(arguments, device, Path(folder), servers.mongo_uri(port))
+        model, described = find_model(Path(folder, "model"), arguments.tokenizer)
+        os.environ.update(CUDA_VISIBLE_DEVICES=uuid, HF_HUB_OFFLINE="1")
+        uri = servers.mongo_uri(port)
+        steady, whole, gap = compare(arguments, device, model, Path(folder), uri)
 
     cores, tolerance = len(os.sched_getaffinity(0)), TOLERANCES[arguments.precision]
-    print(f"{card}, {cores} cores, {arguments.precision}, {arguments.texts:,} texts")
+    print(f"{card}, {cores} cores, {described}, {arguments.precision}, {arguments.texts:,} texts")
     rates = {name: statistics.median(each) for name, each in steady.items()}
     for name, rate in rates.items():
         command = f"; whole command {statistics.median(whole[name]):.1f} s" if name in whole else ""

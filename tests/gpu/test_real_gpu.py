@@ -1,8 +1,10 @@
 """These need an NVIDIA GPU that nothing else is using, and download nothing.
 
 With REHEARSE_ON_CPU=1 they run on the CPU instead, which checks the tests and not CUDA.
+They use no fixture of a conftest.py, so that a host needs only pytest and the product's packages.
 """
 
+import contextlib
 import os
 import sys
 
@@ -10,6 +12,9 @@ import numpy as np
 import pytest
 
 from pipeline.host.gpus import find_gpus
+from tests.jobs import tiny
+from tests.support.project import Project
+from tests.support.servers import Mongod
 
 REHEARSAL = bool(os.environ.get("REHEARSE_ON_CPU"))
 DEVICE_TYPE = "cpu" if REHEARSAL else "cuda"
@@ -48,41 +53,74 @@ signal.pause()
 """
 
 
+GRAPHS = """
+    import json, torch
+    from concurrent.futures import ThreadPoolExecutor
+    from pipeline.jobs.classify import Classify
+    from pipeline.jobs.embed import Embed
+    from tests.jobs import tiny
+
+    def on_own_stream(network, batch):
+        with torch.cuda.stream(torch.cuda.Stream() if DEVICE != "cpu" else None):
+            rows = [network(batch) for _ in range(3)][0]  # Later calls must leave it alone.
+            return rows.cpu()
+
+    for family in tiny.FAMILIES:
+        tiny.save_model(folder := Path(family), family, labels=3)
+        for kind, precision in (Embed, "float32"), (Embed, "auto"), (Classify, "fastest"):
+            exact = tiny.loaded(kind, folder)
+            network = tiny.loaded(kind, folder, DEVICE, precision=precision)._network
+            batches = [tiny.tokens_of(exact, tiny.texts(*each)) for each in SIZES]
+            if DEVICE != "cpu":
+                torch.cuda.synchronize()
+                torch.cuda.set_sync_debug_mode("error")
+                network(batches[-1])
+                torch.cuda.set_sync_debug_mode("default")
+            with ThreadPoolExecutor(4) as threads:
+                results = threads.map(on_own_stream, [network] * len(batches), batches)
+            error = (torch.cat(list(results)) - exact._network(sum(batches, []))).abs().max()
+            print(json.dumps([precision, type(network).__name__, float(error)]))
+"""
+
+
+@pytest.fixture(scope="module")
+def server():
+    if not REHEARSAL and not (inventory := find_gpus()).gpus:
+        pytest.skip(f"no GPU: {inventory.absence}")
+    with Mongod() as server:
+        yield server
+
+
 @pytest.fixture
-def project(project):
+def project(tmp_path, server):
     """Pinned to the first GPU, with the hub out of reach."""
-    project.environment |= {"PIPELINE_DEVICE__USE": DEVICE_TYPE, "HF_HUB_OFFLINE": "1"}
-    if not REHEARSAL:
-        inventory = find_gpus()
-        if not inventory.gpus:
-            pytest.skip(f"no GPU: {inventory.absence}")
-        project.environment["CUDA_VISIBLE_DEVICES"] = inventory.gpus[0].uuid
-    return project
+    with contextlib.closing(Project(tmp_path, server)) as project:
+        project.environment |= {"PIPELINE_DEVICE__USE": DEVICE_TYPE, "HF_HUB_OFFLINE": "1"}
+        if not REHEARSAL:
+            project.environment["CUDA_VISIBLE_DEVICES"] = find_gpus().gpus[0].uuid
+        yield project
 
 
-def save_tiny_bert(folder, words):
-    import torch
-    from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import BertConfig, BertModel
-
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
-    config = BertConfig(vocab_size=len(words), num_attention_heads=2, **sizes)
-    BertModel(config).save_pretrained(folder)
-    tokenizer = Tokenizer(models.WordLevel({word: n for n, word in enumerate(words)}, words[0]))
-    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
-    tokenizer.save(str(folder / "tokenizer.json"))
+def test_graphs_never_wait_and_give_each_stream_the_cpus_results(project):
+    device, many = ("cpu", 30) if REHEARSAL else ("cuda:0", 3000)
+    sizes = [(1, 5), (7, 160), (many, 12), (many // 3, 160), (100, 30), (many, 60)]
+    setup = f"\n    from pathlib import Path\n    DEVICE, SIZES = {device!r}, {sizes}"
+    run = project.python(setup + GRAPHS)
+    assert "fast path failed" not in run.stderr and len(run.lines) == 3 * len(tiny.FAMILIES)
+    for precision, network, error in run.lines:
+        assert REHEARSAL or network == "Graphs"
+        assert error < (1e-4 if precision == "float32" else 3e-2)
 
 
 def test_embed_on_several_streams_gives_the_cpus_vectors(project):
-    words, chance = [f"w{n}" for n in range(500)], np.random.default_rng(0)
-    save_tiny_bert(project.folder / "bert", words)
-    texts = (" ".join(chance.choice(words, chance.integers(1, 120))) for _ in range(1500))
+    tiny.save_model(project.folder / "bert")
+    texts = tiny.texts(1500, most_words=120)
     project.records({"id": n, "text": text} for n, text in enumerate(texts))
 
     def vectors(collection, *flags):
         job = "--job", "embed", "--key", "id", "--option", f"model={project.folder / 'bert'}"
-        assert project.run(*job, "--collection", collection, *flags).counts == {"stored": 1500}
+        run = project.run(*job, "--collection", collection, *flags)
+        assert run.counts == {"stored": 1500} and "fast path failed" not in run.stderr
         return np.array([each["embedding"].as_vector().data for each in project.stored(collection)])
 
     expected = vectors("cpu", "--set", "device.use=cpu")
