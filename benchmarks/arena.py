@@ -14,11 +14,16 @@ from pymongo import MongoClient
 from benchmarks import servers
 from benchmarks.isolation import locate_mongod
 from benchmarks.measure import measure
+from benchmarks.peers.closeness import verify_closely
 from benchmarks.records import PRODUCT_COUNT, make_records, product, write_lines
 from benchmarks.verify import verify
 from benchmarks.workloads import BUSY_STEPS_VARIABLE, DEVICE_LOCK_VARIABLE, RESULTS, busy_sum
 
-PRODUCT_FLAGS = {"pipeline": [], "pipeline-ray": ["--engine", "ray"]}
+PRODUCT_FLAGS = {
+    "pipeline": [],
+    "pipeline-ray": ["--engine", "ray"],
+    "pipeline-fastest": ["--option", "precision=fastest"],
+}
 PEER_MODULES = {
     "spdl": "spdl_pipeline",
     "batched": "batched_loop",
@@ -27,7 +32,12 @@ PEER_MODULES = {
     "ray": "ray_data",
     "celery": "celery_tasks",
     "loop": "plain_loop",
+    "onnxruntime": "onnx_runtime",
+    "openvino": "open_vino",
 }
+RUNTIMES = {"onnxruntime", "openvino"}
+EMBED_ONLY = {"pipeline-fastest", *RUNTIMES}
+MAY_ROUND = {"pipeline-fastest", "openvino"}
 PRODUCT_COMMAND = [sys.executable, "-m", "pipeline"]
 DATABASE = "benchmark"
 BUSY_SECONDS = 0.0004
@@ -59,6 +69,13 @@ class Arena:
             write_lines(path, make_records(workload, count))
         return path
 
+    def converted_model(self, runtime):
+        folder = self.folder / runtime
+        if not folder.exists():
+            folder.mkdir()
+            measure([sys.executable, "-m", "benchmarks.peers.exported", runtime, folder])
+        return str(folder)
+
     def clear(self):
         for name in self.db.list_collection_names():
             if name != "products":
@@ -79,9 +96,11 @@ class Arena:
         else:
             run = {"workload": workload, "input": str(path), "uri": uri, "database": DATABASE}
             run |= {"broker": self.broker, **(settings or {})}
+            if contender in RUNTIMES:
+                run["converted"] = self.converted_model(contender)
             command = [sys.executable, "-m", f"benchmarks.peers.{PEER_MODULES[contender]}"]
             measurement = measure(command, {"BENCHMARK_RUN": json.dumps(run)}, watcher)
-        verify(self.db[RESULTS], workload, count)
+        (verify_closely if contender in MAY_ROUND else verify)(self.db[RESULTS], workload, count)
         return measurement
 
 

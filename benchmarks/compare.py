@@ -6,15 +6,16 @@ import sys
 from pathlib import Path
 
 from benchmarks import extras, report
-from benchmarks.arena import PEER_MODULES, PRODUCT_FLAGS, open_arena
+from benchmarks.arena import EMBED_ONLY, PEER_MODULES, PRODUCT_FLAGS, RUNTIMES, open_arena
 from benchmarks.isolation import go_offline
 from benchmarks.measure import RunFailed
+from benchmarks.peers import exported
 from benchmarks.race import race, timed_records
 from benchmarks.records import RECORD_COUNTS
 from benchmarks.tuning import tune
 
 CONTENDERS = [*PRODUCT_FLAGS, *PEER_MODULES]
-CONTACT_THE_OUTSIDE = {"ray", "daft", "pipeline-ray"}
+CONTACT_THE_OUTSIDE = {"ray", "daft", "pipeline-ray", *RUNTIMES}
 
 
 def parse_arguments():
@@ -38,16 +39,22 @@ def parse_arguments():
     return arguments
 
 
+def entered(contenders, workload):
+    return [each for each in contenders if workload == "embed" or each not in EMBED_ONLY]
+
+
 def tune_peers(arena, counts, contenders):
     for workload, count in counts.items():
-        for peer in contenders:
+        for peer in entered(contenders, workload):
             if peer in PEER_MODULES:
                 tune(arena, peer, workload, timed_records(peer, workload, count))
 
 
 def compare_workloads(arena, counts, contenders, rounds):
     workloads = {
-        workload: report.summarise(race(arena, workload, count, contenders, rounds), count, rounds)
+        workload: report.summarise(
+            race(arena, workload, count, entered(contenders, workload), rounds), count, rounds
+        )
         for workload, count in counts.items()
     }
     print(report.workloads_table(workloads))
@@ -66,6 +73,8 @@ def compare_extras(arena, rounds):
 def main():
     arguments = parse_arguments()
     contenders, rounds = arguments.contenders, arguments.rounds
+    if "embed" in arguments.workloads and not RUNTIMES.isdisjoint(contenders):
+        exported.download()
     go_offline(
         needs_model="embed" in arguments.workloads,
         must_isolate=not CONTACT_THE_OUTSIDE.isdisjoint(contenders),

@@ -5,6 +5,7 @@ import os
 import sys
 from pathlib import Path
 
+from benchmarks.arena import RUNTIMES
 from benchmarks.measure import RunFailed
 
 TUNING_FILE = Path(__file__).with_name("tuning.json")
@@ -23,6 +24,9 @@ def search_space(peer, workload):
     """The values to try for each setting, the likeliest first."""
     if peer == "loop":
         return {}
+    if peer in RUNTIMES:
+        space = {"tokens": [512, 256, 1024, 2048], "lanes": [CORES, 1]}
+        return space | ({"fused": [True, False]} if peer == "onnxruntime" else {})
     space = {"batch": BATCH_SIZES[workload]}
     workers = {
         "light": [CORES, 2 * CORES],
