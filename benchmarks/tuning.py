@@ -26,7 +26,7 @@ def search_space(peer, workload):
         return {}
     if peer in RUNTIMES:
         space = {"tokens": [512, 256, 1024, 2048], "lanes": [CORES, 1]}
-        return space | ({"fused": [True, False]} if peer == "onnxruntime" else {})
+        return space | ({"fused": [False, True]} if peer == "onnxruntime" else {})
     space = {"batch": BATCH_SIZES[workload]}
     workers = {
         "light": [CORES, 2 * CORES],

@@ -59,7 +59,7 @@ class TextJob(Job):
         if self.precision != "auto" or not self._gains_from_fastest:
             return ""
         return (
-            "On this CPU, --option precision=fastest should be much quicker, with nearly the same "
+            "On this CPU, --option precision=fastest should be quicker, with nearly the same "
             "results. Changing it recomputes what is stored."
         )
 

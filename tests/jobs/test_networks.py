@@ -87,7 +87,7 @@ def test_no_text_is_padded_and_few_shapes_are_used(bert):
     texts = tiny.texts(200, most_words=150)
     vectors(job, texts)
     assert sum(rows) < 1.02 * sum(map(len, tiny.tokens_of(job, texts))) / 4
-    assert all(count % 16 == 0 and count < 1000 for count in rows)
+    assert all(count % 32 == 0 and count < 2300 for count in rows)
 
 
 def test_a_text_with_no_tokens_gets_zeros(bert):

@@ -19,9 +19,9 @@ from pipeline.jobs.networks.packing import Array, Layout, Shape, pieces
 # From the padded states of some texts, and their mask, to a float32 row for each text.
 Finish = Callable[[Tensor, Tensor], Tensor]
 
-# A piece's activations should stay near a core's cache. On a GPU it only bounds the memory.
-_MOST_ROWS = {"cpu": 768, "cuda": 2**15}
-_ROW_STEP = 16  # Few enough shapes to compile a kernel for each, at 1% of rows left over.
+# Enough to spread the cost of reading the weights. More would only take memory.
+_MOST_ROWS = {"cpu": 2**11, "cuda": 2**15}
+_ROW_STEP = 32  # Few enough shapes to compile a kernel for each, with about 1% of rows left over.
 
 
 class Encoder:
