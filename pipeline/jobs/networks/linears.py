@@ -27,6 +27,7 @@ class Linear:
         return torch._C._nn.gelu_(result)  # type: ignore[attr-defined, no-any-return]
 
     def plus(self, rows: Tensor, residual: Tensor) -> Tensor:
+        """It may overwrite `rows`."""
         return self(rows).add_(residual)
 
 
@@ -78,22 +79,31 @@ class Int8(Linear):
         self._scales = evened.abs().amax(1).clamp(min=1e-12) / 127
         self._zero_points = torch.zeros(len(weight), dtype=torch.int64)
         whole = evened.div_(self._scales[:, None]).round_()
-        # What `__call__` adds in float32: the outliers' part, the tokens' zeros, and the bias.
+        # What is added in float32: the outliers' part, the tokens' zeros, and the bias.
         zeros, constant = -whole.sum(1) * self._scales, bias + weight @ centre
         self._exact = torch.cat([weight[:, self._outliers].T, zeros[None], constant[None]])
         shape = [_USUAL_ROWS, len(centre)]
         self.weight = torch.ops.onednn.qlinear_prepack(whole.to(torch.int8), shape)
 
     def __call__(self, rows: Tensor) -> Tensor:
-        evened = torch.addcmul(self._shift, rows, self._evening)
+        sums, steps, unrounded = self._parts(rows, torch.empty_like(rows))
+        return sums.mul_(steps).addmm_(unrounded, self._exact)
+
+    def plus(self, rows: Tensor, residual: Tensor) -> Tensor:
+        sums, steps, unrounded = self._parts(rows, rows)
+        return torch.addcmul(residual, sums, steps, out=sums).addmm_(unrounded, self._exact)
+
+    def _parts(self, rows: Tensor, scratch: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The 8-bit products' sums, each token's scale for them, and the inputs of `_exact`."""
+        outliers = rows.index_select(1, self._outliers)
+        evened = torch.addcmul(self._shift, rows, self._evening, out=scratch)
         least = evened.amin(1, keepdim=True)
         steps = (evened.amax(1, keepdim=True) - least).clamp_(min=1e-12).div_(254)
         zeros = (least / steps).neg_().round_()
         torch.addcmul(self._rounder, evened, steps.reciprocal(), out=evened)
         inputs = evened.view(torch.int32).to(torch.uint8).add_(zeros.to(torch.uint8))
         weights, output = (self.weight, self._scales, self._zero_points), (1.0, 0, torch.float32)
-        sums: Tensor = torch.ops.onednn.qlinear_pointwise.default(
+        sums = torch.ops.onednn.qlinear_pointwise.default(
             inputs, 1.0, 0, *weights, None, *output, "none", [], ""
         )
-        exact = [rows.index_select(1, self._outliers), zeros * steps, torch.ones_like(steps)]
-        return sums.mul_(steps).addmm_(torch.cat(exact, 1), self._exact)
+        return sums, steps, torch.cat([outliers, zeros * steps, torch.ones_like(steps)], 1)
