@@ -31,6 +31,7 @@ class TextJob(Job):
 
     thread_safe = True
 
+    _arithmetic = ""  # It stays empty in a subclass that loads a model of its own.
     _gains_from_fastest = False
 
     def preprocess(self, record: dict[str, Any]) -> Any:
@@ -56,6 +57,8 @@ class TextJob(Job):
 
     def _advice(self) -> str:
         """A sentence for the run's closing lines, or "". Ask once the model has loaded."""
+        if self.precision == "fastest" and self._arithmetic:
+            return f"precision=fastest chose {self._arithmetic}."
         if self.precision != "auto" or not self._gains_from_fastest:
             return ""
         return (
@@ -164,7 +167,7 @@ class TextJob(Job):
         from pipeline.jobs.networks.choice import Recipe, load_network
 
         recipe = Recipe(plain, device, self._most_tokens(), self._tokens_of_texts(PROBES), loss)
-        self._network = load_network(recipe, self.precision)
+        self._arithmetic, self._network = load_network(recipe, self.precision)
 
 
 @contextlib.contextmanager

@@ -114,7 +114,7 @@ def setup(folder, family):
 def on_graphs(job, checkpoint):
     plain = Encoder(checkpoint, heads.embedder(MODES, []), "cpu", torch.float32)
     recipe = choice.Recipe(lambda _: plain, "cuda:0", 50, job._tokens_of_texts(PROBES), None)
-    return plain, choice.load_network(recipe, "float32")
+    return plain, choice.load_network(recipe, "float32")[1]
 
 
 @pytest.mark.parametrize("family", ["bert", "roberta", "mpnet"])

@@ -130,18 +130,18 @@ def test_a_fast_path_that_fails_its_check_is_not_used(bert, monkeypatch, capfd, 
         pytest.param(("int8",), "int8", marks=needs_vnni),
     ],
 )
-def test_fastest_chooses_by_the_hardware_and_says_so(bert, cpu, capfd, features, chosen):
+def test_fastest_chooses_by_the_hardware_and_says_so(bert, cpu, features, chosen):
     cpu(*features)
     exact, fastest = tiny.loaded(Embed, bert), tiny.loaded(Embed, bert, precision="fastest")
-    assert capfd.readouterr().err == f"precision=fastest chose {chosen}.\n"
+    assert fastest._advice() == f"precision=fastest chose {chosen}."
     assert torch.cosine_similarity(vectors(fastest), vectors(exact)).min() > 0.999
     assert torch.equal(vectors(fastest), vectors(exact)) == (chosen == "float32")
     assert ("precision=fastest" in exact._advice()) == bool(features)
-    assert fastest._advice() == tiny.loaded(Embed, bert, precision="float32")._advice() == ""
+    assert tiny.loaded(Embed, bert, precision="float32")._advice() == ""
 
 
 @needs_vnni
-def test_fastest_leaves_a_layer_that_rounds_badly_in_float32(bert, cpu, capfd, monkeypatch):
+def test_fastest_leaves_a_layer_that_rounds_badly_in_float32(bert, cpu, monkeypatch):
     cpu("int8")
     made = []
 
@@ -151,29 +151,26 @@ def test_fastest_leaves_a_layer_that_rounds_badly_in_float32(bert, cpu, capfd, m
 
     monkeypatch.setattr(int8, "Int8", spoil_the_fourth)
     exact, fastest = tiny.loaded(Embed, bert), tiny.loaded(Embed, bert, precision="fastest")
-    assert "chose int8 for 7 of 8 linear layers" in capfd.readouterr().err
+    assert "chose int8 for 7 of 8 linear layers" in fastest._advice()
     assert torch.cosine_similarity(vectors(fastest), vectors(exact)).min() > 0.999
 
 
 @pytest.mark.parametrize(("sharpness", "chosen"), [(1, "bfloat16"), (300, "float32")])
-def test_fastest_rounds_a_classifier_only_if_its_scores_hold(
-    tmp_path, cpu, capfd, sharpness, chosen
-):
+def test_fastest_rounds_a_classifier_only_if_its_scores_hold(tmp_path, cpu, sharpness, chosen):
     model = tiny.save_model(tmp_path, labels=2)
     model.classifier.weight.data *= sharpness
     model.classifier.bias.data[0] += 2 * sharpness  # Every probe gets a sure label.
     model.save_pretrained(tmp_path)
     cpu("bfloat16")
-    tiny.loaded(Classify, tmp_path, precision="fastest")
-    assert f"chose {chosen}." in capfd.readouterr().err
+    assert f"chose {chosen}." in tiny.loaded(Classify, tmp_path, precision="fastest")._advice()
 
 
 @needs_vnni
-def test_int8_keeps_the_default_models_vectors_on_texts_that_it_was_not_checked_on(cpu, capfd):
+def test_int8_keeps_the_default_models_vectors_on_texts_that_it_was_not_checked_on(cpu):
     from benchmarks.texts import real_texts
 
     cpu("int8")
     texts = [" ".join(text.split()[: 1 + n % 30]) for n, text in enumerate(real_texts(60))]
     exact, fastest = (tiny.loaded(Embed, Embed.model, precision=x) for x in ("auto", "fastest"))
-    assert "chose int8" in capfd.readouterr().err
+    assert "chose int8" in fastest._advice()
     assert torch.cosine_similarity(vectors(fastest, texts), vectors(exact, texts)).min() > 0.999

@@ -28,16 +28,16 @@ class Recipe(NamedTuple):
     loss: Callable[[Tensor, Tensor], float]
 
 
-def load_network(recipe: Recipe, precision: str) -> Network:
+def load_network(recipe: Recipe, precision: str) -> tuple[str, Network]:
+    """With the name of its arithmetic."""
     if recipe.device != "cpu":  # cuDNN would plan anew for each shape that is checked.
         torch.backends.cuda.enable_cudnn_sdp(False)
     if precision == "fastest":
-        arithmetic, network = _fastest(recipe)
-        log.say(f"precision=fastest chose {arithmetic}.")
-        return network
+        return _fastest(recipe)
     automatic = "float32" if recipe.device == "cpu" else "float16"
-    dtype = getattr(torch, automatic if precision == "auto" else precision)
-    return _sped_up(recipe.plain(dtype), dtype, recipe)
+    name = automatic if precision == "auto" else precision
+    dtype = getattr(torch, name)
+    return name, _sped_up(recipe.plain(dtype), dtype, recipe)
 
 
 def cpu_has_bfloat16() -> bool:
