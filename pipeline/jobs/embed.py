@@ -8,18 +8,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pipeline.core.errors import CannotFinish, UsageError
+from pipeline.jobs.base import importing_for_good, without
 from pipeline.jobs.options import NewerOptions
 from pipeline.jobs.passages import Splitter
-from pipeline.jobs.text import TextJob, importing_for_good
+from pipeline.jobs.text import TextJob
 
 if TYPE_CHECKING:
-    from torch import Tensor, dtype
+    from torch import dtype
 
     from pipeline.jobs.networks.choice import Network
     from pipeline.jobs.networks.encoder import Finish
 
 _NEWER = ("into", "prefix", "query_prefix", "passage_tokens", "passage_overlap")
-_LEAST_COSINE = 0.999
 _POOLING_FLAGS = {
     "pooling_mode_cls_token": "cls",
     "pooling_mode_max_tokens": "max",
@@ -46,12 +46,13 @@ class Embed(TextJob):
             from pipeline.jobs.networks import choice
             from pipeline.jobs.networks.checkpoint import read_checkpoint
             from pipeline.jobs.networks.encoder import Encoder
+            from pipeline.jobs.networks.outputs import vector_loss
 
         finish = self.__finish(device)
         if checkpoint := read_checkpoint(self._network_files, self._json("config.json")):
-            self._load_network(partial(Encoder, checkpoint, finish, device), device, _loss)
+            self._load_network(partial(Encoder, checkpoint, finish, device), device, vector_loss)
         else:
-            self._load_network(partial(self.__from_library, finish, device), device, _loss)
+            self._load_network(partial(self.__from_library, finish, device), device, vector_loss)
         quicker = choice.cpu_has_bfloat16() or bool(checkpoint and choice.cpu_has_int8())
         self._gains_from_fastest = device == "cpu" and quicker
 
@@ -70,7 +71,7 @@ class Embed(TextJob):
         return [(item for item in items) for items in passages]  # A generator means parts.
 
     def __passages(self, splitter: Splitter, record: dict[str, Any]) -> list[Any]:
-        text, kept = self._text_of(record), _without(self._kept(record), self.text)
+        text, kept = self._text_of(record), without(self._kept(record), self.text)
         parts = [
             {**kept, "text": text[start:end], "start": start, "end": end}
             for start, end in splitter.spans(text)
@@ -223,21 +224,3 @@ class Embed(TextJob):
             f"The model {self.model!r} uses {what}, which the embed job cannot run. "
             "Write a job that calls sentence-transformers in infer."
         )
-
-
-def _loss(vectors: "Tensor", expected: "Tensor") -> float:
-    import torch
-
-    return (1 - float(torch.cosine_similarity(vectors, expected).min())) / (1 - _LEAST_COSINE)
-
-
-def _without(fields: Any, path: str) -> Any:
-    """A copy that lacks the value at a field or a dotted path."""
-    if isinstance(fields, list):
-        return list(_without({str(at): each for at, each in enumerate(fields)}, path).values())
-    name, _, rest = (path, "", "") if path in fields else path.partition(".")
-    return {
-        key: _without(value, rest) if key == name else value
-        for key, value in fields.items()
-        if rest or key != name
-    }

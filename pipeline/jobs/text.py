@@ -1,17 +1,12 @@
-"""What the built-in jobs share: a hub model's files, its tokenizer, and its network."""
+"""What the jobs on text share: a tokenizer, and a network that takes its tokens."""
 
-import contextlib
-import gc
-import importlib.util
-import json
-from collections.abc import Callable, Iterator
-from functools import cached_property, reduce
+from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
-from pipeline.core.errors import BadRecord, UsageError, install_hint, suggestion
-from pipeline.definition.job import Job
-from pipeline.jobs.hub import model_folder
+from pipeline.core.errors import BadRecord, suggestion
+from pipeline.jobs.base import ModelJob
 from pipeline.jobs.networks.probes import PROBES
 from pipeline.jobs.wordpiece import TOKEN_BYTES, Tokenize, tokenizing_with
 from pipeline.records.identity import MISSING, field
@@ -22,17 +17,8 @@ if TYPE_CHECKING:
     from pipeline.jobs.networks.choice import Network
 
 
-class TextJob(Job):
-    # These are in every stored fingerprint: a newer option must go through `NewerOptions`.
-    model: str = ""
-    text: str = "text"
-    keep: list[str] | None = None
-    precision: Literal["auto", "float32", "float16", "half", "bfloat16", "fastest"] = "auto"
-
-    thread_safe = True
-
-    _arithmetic = ""  # It stays empty in a subclass that loads a model of its own.
-    _gains_from_fastest = False
+class TextJob(ModelJob):
+    text: str = "text"  # In every stored fingerprint, as ModelJob's options are.
 
     def preprocess(self, record: dict[str, Any]) -> Any:
         return self._items_of_records([record])[0]
@@ -44,27 +30,11 @@ class TextJob(Job):
         return len(item["tokens"]) // TOKEN_BYTES
 
     def infer(self, items: list[Any]) -> list[Any]:
-        columns = self._columns([item["tokens"] for item in items])
-        results = [dict(item["fields"]) for item in items]
-        for name, column in columns.items():
-            for result, value in zip(results, column, strict=True):
-                result[name] = value
-        return results
+        return self._results(items, self._columns([item["tokens"] for item in items]))
 
     def _columns(self, tokens: list[bytes]) -> dict[str, Any]:
         """Run the model. Each stored field gets a new column, which may be on the device."""
         raise NotImplementedError
-
-    def _advice(self) -> str:
-        """A sentence for the run's closing lines, or "". Ask once the model has loaded."""
-        if self.precision == "fastest" and self._arithmetic:
-            return f"precision=fastest chose {self._arithmetic}."
-        if self.precision != "auto" or not self._gains_from_fastest:
-            return ""
-        return (
-            "On this CPU, --option precision=fastest should be quicker, with nearly the same "
-            "results. Changing it recomputes what is stored."
-        )
 
     def _items_of_records(self, records: list[dict[str, Any]]) -> list[Any]:
         encoded = self._tokens_of_texts(list(map(self._text_of, records)))
@@ -77,9 +47,7 @@ class TextJob(Job):
         return self._run_tokenizer(texts)
 
     def _prepare(self) -> None:
-        for package in ("torch", "transformers"):
-            if importlib.util.find_spec(package) is None:
-                raise UsageError(f"The {self.name} job needs {package}. {install_hint('torch')}")
+        super()._prepare()
         _ = self._tokenizer
 
     def _text_of(self, record: dict[str, Any]) -> str:
@@ -102,35 +70,11 @@ class TextJob(Job):
             ) from None
         return text
 
-    def _kept(self, record: dict[str, Any]) -> dict[str, Any]:
-        if self.keep is None:
-            return {} if self.merge else record
-        kept: dict[str, Any] = {}
-        for path in self.keep:
-            if (value := field(record, path)) is not MISSING:
-                *outer, name = [path] if path in record else path.split(".")
-                if not any(path.startswith(f"{other}.") for other in self.keep) or not outer:
-                    reduce(lambda into, each: into.setdefault(each, {}), outer, kept)[name] = value
-        return kept
-
-    @cached_property
-    def _files(self) -> Path:
-        return model_folder(self.model, self._is_whole)
-
     def _is_whole(self, folder: Path) -> bool:
-        """Whether a cached model has all that this job reads."""
         vocabulary = any((folder / name).exists() for name in ("tokenizer.json", "vocab.txt"))
         return vocabulary and all(
             (folder / name).exists() for name in ("config.json", "tokenizer_config.json")
         )
-
-    @property
-    def _network_files(self) -> Path:
-        return self._files
-
-    def _json(self, name: str) -> Any:
-        file = self._network_files / name
-        return json.loads(file.read_text(encoding="utf-8")) if file.exists() else {}
 
     def _most_tokens(self) -> int:
         limits = (
@@ -168,16 +112,3 @@ class TextJob(Job):
 
         recipe = Recipe(plain, device, self._most_tokens(), self._tokens_of_texts(PROBES), loss)
         self._arithmetic, self._network = load_network(recipe, self.precision)
-
-
-@contextlib.contextmanager
-def importing_for_good() -> Iterator[None]:
-    """A framework makes millions of objects that never die. Scanning them takes over a second."""
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-        gc.freeze()
-    finally:
-        if collecting:
-            gc.enable()

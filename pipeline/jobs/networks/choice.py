@@ -1,7 +1,8 @@
 """Chooses how to compute a network on this hardware, and checks the choice before it is used."""
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -76,11 +77,17 @@ def _candidates(recipe: Recipe, exact: Network) -> Iterator[tuple[str, Network]]
 
 
 def _sped_up(plain: Network, dtype: torch.dtype, recipe: Recipe) -> Network:
-    """The same arithmetic by a quicker route, if that works here and gives the same rows."""
     if not isinstance(plain, Encoder):
         return plain
+    return quicker_route(plain, dtype, partial(_fast_path, plain, dtype, recipe))
+
+
+def quicker_route(
+    plain: Network, dtype: torch.dtype, build: Callable[[], tuple[Network, list[list[Any]]]]
+) -> Network:
+    """What `build` makes, if that works here and gives the same rows for its trial batches."""
     try:
-        fast, trials = _fast_path(plain, dtype, recipe)
+        fast, trials = build()
         error = float(torch.stack([_error(fast(each), plain(each)) for each in trials]).max())
         if error <= max(1e-3, 16 * torch.finfo(dtype).eps):
             return fast
