@@ -10,7 +10,12 @@ from msgspec import Struct
 from pipeline.core.errors import UsageError, suggestion
 from pipeline.core.settings import JobSettings, split_use
 
-BUILT_IN = {"embed": "pipeline.jobs.embed:Embed", "classify": "pipeline.jobs.classify:Classify"}
+BUILT_IN = {
+    "embed": "pipeline.jobs.embed:Embed",
+    "classify": "pipeline.jobs.classify:Classify",
+    "embed-images": "pipeline.jobs.images.jobs:EmbedImages",
+    "classify-images": "pipeline.jobs.images.jobs:ClassifyImages",
+}
 
 
 class JobSpec(Struct, frozen=True):

@@ -11,6 +11,16 @@ from torch import Tensor
 from pipeline.jobs.networks.packing import Array, Layout, Shape, pieces
 
 
+def pretrained(kind: str, folder: Path, device: str, dtype: torch.dtype) -> tuple[Any, list[str]]:
+    """A model of the transformers class of that name, and the weights that its files lack."""
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    model, report = getattr(transformers, kind).from_pretrained(
+        folder, dtype=dtype, output_loading_info=True
+    )
+    return model.to(device).eval(), sorted(report["missing_keys"])
+
+
 class LibraryNetwork:
     """`kind` names a transformers class. `finish` takes the model's first output and the mask."""
 
@@ -22,15 +32,9 @@ class LibraryNetwork:
         device: str,
         dtype: torch.dtype,
     ) -> None:
-        transformers.logging.set_verbosity_error()
-        transformers.logging.disable_progress_bar()
-        model, report = getattr(transformers, kind).from_pretrained(
-            folder, dtype=dtype, output_loading_info=True
-        )
-        self._model: Any = model.to(device).eval()
+        self._model, self.missing_weights = pretrained(kind, folder, device, dtype)
         self._finish, self._device = finish, torch.device(device)
-        self.config = model.config
-        self.missing_weights: list[str] = sorted(report["missing_keys"])
+        self.config = self._model.config
 
     @torch.inference_mode()
     def __call__(self, tokens: list[bytes]) -> Tensor:
