@@ -20,7 +20,11 @@ Command = Callable[..., None]
 
 _FLAGS: dict[str, tuple[Any, str, str]] = {
     "config": (str, "FILE", "The config file."),
-    "job": (str, "JOB", "embed, classify, embed-images, classify-images, FILE.py[:NAME] or MODULE:NAME."),
+    "job": (
+        str,
+        "JOB",
+        "embed, classify, embed-images, classify-images, FILE.py[:NAME] or MODULE:NAME.",
+    ),
     "option": (list[str], "NAME=VALUE", "An option of the job. Repeatable."),
     "key": (list[str], "FIELD", "The field that becomes _id. Repeat it for a compound key."),
     "collection": (str, "NAME", "Where results go."),

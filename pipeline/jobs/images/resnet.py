@@ -30,7 +30,6 @@ class _Convolution:
         return self(maps).relu_()
 
     def plus_then_relu(self, maps: Tensor, residual: Tensor) -> Tensor:
-        """It may overwrite `residual`."""
         return self(maps).add_(residual).relu_()
 
 
@@ -53,8 +52,8 @@ class _Fused(_Convolution):
         return self(maps, "relu")
 
     def plus_then_relu(self, maps: Tensor, residual: Tensor) -> Tensor:
-        result: Tensor = torch.ops.mkldnn._convolution_pointwise_.binary(
-            residual, maps, *self._arguments, "add", 1.0, "relu", [], ""
+        result: Tensor = torch.ops.mkldnn._convolution_pointwise.binary(
+            maps, residual, *self._arguments, "add", 1.0, "relu", [], ""
         )
         return result
 

@@ -1,0 +1,278 @@
+"""`embed-images` and `classify-images`, against transformers' own processors and models."""
+
+import io
+import json
+import os
+import struct
+import zlib
+from importlib.metadata import distribution
+
+import numpy as np
+import pyarrow as pa
+import pytest
+import torch
+import transformers
+from PIL import Image, ImageOps
+from pyarrow import parquet
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from pipeline.core.errors import BadRecord, CannotFinish, UsageError
+from pipeline.jobs.images import framing, network, resnet
+from pipeline.jobs.images.decoding import decoded
+from pipeline.jobs.images.jobs import ClassifyImages, EmbedImages
+from tests.jobs import tiny
+from tests.jobs.test_graphs import WithoutDriver
+
+SAMPLES = distribution("scikit-learn").locate_file("sklearn/datasets/images")
+PHOTOS = [SAMPLES / "china.jpg", SAMPLES / "flower.jpg"]
+PHOTO = Image.open(PHOTOS[1]).resize((96, 64))
+GREY = PHOTO.convert("L")
+MEANS = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.2, 0.3, 0.4]}
+LAYERS = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "patch_size": 8}
+STAGES = {"embedding_size": 8, "hidden_sizes": [16, 32], "depths": [2, 2]}
+BIT = {"image_processor_type": "BitImageProcessor", "size": {"shortest_edge": 40}, "crop_size": 35}
+CONVNEXT = {"feature_extractor_type": "ConvNextFeatureExtractor", "size": 32}
+MODELS = {  # The model's type and sizes, and its processor.
+    "vit": ("vit", LAYERS | {"image_size": 32, "intermediate_size": 64}, {"size": 32}),
+    "dinov2": ("dinov2", LAYERS | {"image_size": 56}, BIT),
+    "swiglu": ("dinov2", LAYERS | {"image_size": 56, "use_swiglu_ffn": True}, BIT),
+    "resnet": ("resnet", STAGES, CONVNEXT),
+    "basic": ("resnet", STAGES | {"layer_type": "basic"}, CONVNEXT),
+    "convnext": ("convnext", STAGES | {"num_stages": 2}, CONVNEXT),
+}
+
+
+def saved(image, format="PNG", **options):
+    image.save(file := io.BytesIO(), format, **options)
+    return file.getvalue()
+
+
+def png_claiming(width, height):
+    header = b"IHDR" + struct.pack(">II5B", width, height, 8, 0, 0, 0, 0)
+    whole = saved(GREY)
+    return whole[:12] + header + struct.pack(">I", zlib.crc32(header)) + whole[33:]
+
+
+def save_model(folder, name, classifies=False):
+    kind, sizes, processor = MODELS[name]
+    torch.manual_seed(0)
+    auto = transformers.AutoModelForImageClassification if classifies else transformers.AutoModel
+    model = auto.from_config(transformers.AutoConfig.for_model(kind, num_labels=5, **sizes)).eval()
+    for weights in model.state_dict().values():
+        if weights.is_floating_point():
+            weights += torch.randn_like(weights) * 0.1
+    model.save_pretrained(folder)
+    (folder / "preprocessor_config.json").write_text(json.dumps(processor | MEANS))
+    return model
+
+
+def reference(model, folder, images):
+    inputs = transformers.AutoImageProcessor.from_pretrained(folder)(images, return_tensors="pt")
+    with torch.inference_mode():
+        output = model(**inputs)
+    return output.logits if "logits" in output else output.pooler_output.flatten(1)
+
+
+def items_of(job, images):
+    return [job.preprocess({"path": saved(image)}) for image in images]
+
+
+def test_embed_images_gives_transformers_vectors_and_bad_files_fail_alone(project):
+    whole = PHOTOS[0].read_bytes()
+    files = {"a.jpg": whole, "b.jpg": PHOTOS[1].read_bytes(), "cut.jpg": whole[:9000]}
+    for name, content in (files | {"bomb.png": png_claiming(10_000, 10_000)}).items():
+        project.write(f"photos/{name}", content)
+    project.records(({"path": name} for name in [*files, "bomb.png"]), "photos/list.jsonl")
+    flags = "--job", "embed-images", "--key", "path", "--json"
+    run = project.cli("run", "photos/list.jsonl", *flags, status=1)
+    assert run.counts == {"stored": 2, "failed": 2} and "Warning" not in run.stderr
+    assert "truncated" in run.stderr and "decompression bomb" in run.stderr
+
+    stored = project.stored("embed-images")
+    vectors = torch.tensor([each.pop("embedding").as_vector().data for each in stored])
+    assert stored == [{"_id": name, "path": name} for name in ("a.jpg", "b.jpg")]
+    model = transformers.AutoModel.from_pretrained(EmbedImages.model)
+    expected = reference(model, EmbedImages.model, list(map(Image.open, PHOTOS)))
+    assert ((vectors - expected).norm(dim=1) / expected.norm(dim=1)).max() < 0.01
+
+
+def test_classify_images_merges_transformers_labels_for_bytes(project):
+    project.db.posts.insert_many({"_id": n, "mine": True} for n in range(2))
+    rows = [{"id": n, "image": {"bytes": file.read_bytes()}} for n, file in enumerate(PHOTOS)]
+    parquet.write_table(pa.Table.from_pylist(rows), project.folder / "in.parquet")
+    flags = "--job classify-images --option image=image.bytes --key id --collection posts"
+    project.cli("run", "in.parquet", *flags.split(), "--set", "job.merge=true")
+    classify = transformers.pipeline("image-classification", ClassifyImages.model, device="cpu")
+    assert project.stored("posts") == [
+        {"_id": n, "mine": True, **best, "score": pytest.approx(best["score"], abs=0.005)}
+        for n, [best] in enumerate(classify(list(map(str, PHOTOS)), top_k=1))
+    ]
+
+
+@pytest.mark.parametrize("kind", [EmbedImages, ClassifyImages])
+@pytest.mark.parametrize("name", MODELS)
+def test_each_network_gives_transformers_rows(tmp_path, monkeypatch, capfd, name, kind):
+    model = save_model(tmp_path, name, kind is ClassifyImages)
+    if name not in ("swiglu", "convnext") and (name, kind) != ("dinov2", ClassifyImages):
+        monkeypatch.delattr(network, "_library_body")
+    job, images = tiny.loaded(kind, tmp_path), [PHOTO.rotate(30 * n) for n in range(9)]
+    expected = reference(model, tmp_path, images)
+    assert (job._network(items_of(job, images)) - expected).abs().max() < 0.003 * expected.std()
+    assert "more slowly" not in capfd.readouterr().err
+
+
+def test_a_model_of_images_and_text_embeds_the_image(tmp_path):
+    sizes = LAYERS | {"intermediate_size": 32}
+    config = transformers.CLIPConfig(text_config=sizes, vision_config=sizes | {"image_size": 32})
+    (model := transformers.CLIPModel(config).eval()).save_pretrained(tmp_path)
+    (processor := transformers.CLIPImageProcessorPil(size=32, crop_size=32)).save_pretrained(
+        tmp_path
+    )
+    job = tiny.loaded(EmbedImages, tmp_path)
+    expected = model.get_image_features(**processor(PHOTO, return_tensors="pt")).pooler_output
+    assert torch.allclose(job.infer(items_of(job, [PHOTO]))[0]["embedding"], expected, atol=0.01)
+
+
+@pytest.mark.parametrize(
+    ("settings", "is_usual"),
+    [
+        (BIT, True),
+        (CONVNEXT, True),
+        (CONVNEXT | {"size": {"shortest_edge": 384}, "resample": 2}, True),
+        ({"feature_extractor_type": "CLIPFeatureExtractor", "size": 33, "crop_size": 33}, True),
+        ({"image_processor_type": "ViTImageProcessor", "size": {"height": 8, "width": 24}}, True),
+        (BIT | {"crop_size": 48}, False),
+        ({"image_processor_type": "DeiTImageProcessor", "do_normalize": False}, False),
+    ],
+)
+def test_pixels_are_the_processors_whatever_the_shape(tmp_path, settings, is_usual):
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(settings := settings | MEANS))
+    processor = transformers.AutoImageProcessor.from_pretrained(tmp_path, backend="pil")
+    assert bool(framing._usual_frame(settings, "")) == is_usual
+    frame, scale, shift = framing.framing_for(tmp_path, settings, "")
+    for size in (96, 64), (61, 333), (7, 5), (1, 1), (40, 40), (500, 9):
+        pixels = frame(image := PHOTO.resize(size))
+        levels = (processor(image).pixel_values[0].transpose(1, 2, 0) - shift) / scale
+        assert pixels.dtype == np.uint8 and np.abs(pixels - levels).max() < 1.01
+
+
+def test_a_very_narrow_image_is_not_enlarged_whole(tmp_path):
+    frame = framing.framing_for(tmp_path, BIT | MEANS, "").frame
+    assert (frame(Image.new("RGB", (1, 5_000_000), "white")) == 255).all()
+
+
+HALF_CLEAR = Image.fromarray(np.tile(np.uint8([0] * 48 + [255] * 48), (64, 1)))
+ON_WHITE = Image.composite(PHOTO, Image.new("RGB", PHOTO.size, "white"), HALF_CLEAR)
+DEEP = np.asarray(GREY, np.uint16) * 257
+KINDS = {
+    "grey": (saved(GREY, "JPEG", quality=100), GREY),
+    "cmyk": (saved(PHOTO.convert("CMYK"), "JPEG", quality=100), PHOTO),
+    "palette": (saved(PHOTO.quantize(), "GIF"), PHOTO.quantize()),
+    "one bit": (saved(HALF_CLEAR.convert("1")), HALF_CLEAR),
+    "16-bit png": (saved(Image.fromarray(DEEP)), GREY),
+    "16-bit pgm": (saved(Image.fromarray(DEEP), "PPM"), GREY),
+    "16-bit tiff": (saved(Image.fromarray(DEEP.astype(">u2")), "TIFF"), GREY),
+    "float": (saved(Image.fromarray(np.float32(DEEP / 65535)), "TIFF"), GREY),
+    "alpha": (saved(Image.merge("RGBA", [*PHOTO.split(), HALF_CLEAR])), ON_WHITE),
+    "grey alpha": (saved(Image.merge("LA", [GREY, HALF_CLEAR])), ON_WHITE.convert("L")),
+    "clear colour": (saved(Image.new("P", (4, 4)), transparency=0), Image.new("L", (4, 4), 255)),
+    "frames": (saved(PHOTO, "WEBP", lossless=True, append_images=[GREY], save_all=True), PHOTO),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_image_looks_as_it_does_in_a_viewer(kind):
+    content, shown = KINDS[kind]
+    assert np.abs(np.asarray(decoded(content), int) - np.asarray(shown.convert("RGB"))).mean() < 1
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "TIFF"])
+def test_exif_rotation_is_applied(format):
+    turns = {3: PHOTO.rotate(180), 6: PHOTO.rotate(90, expand=True), 2: ImageOps.mirror(PHOTO)}
+    for orientation, stored in turns.items():
+        (exif := Image.Exif())[0x0112] = orientation
+        upright = decoded(saved(stored, format, exif=exif))
+        assert np.abs(np.asarray(upright, int) - np.asarray(PHOTO)).mean() < 8
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("value", "cause"),
+    [
+        (b"", "damaged"),
+        (saved(PHOTO, "EPS"), "none of these formats"),
+        *((saved(PHOTO, each)[:-600], "whole|damaged") for each in ("JPEG", "PNG", "GIF", "WEBP")),
+        (png_claiming(10_000, 9_000), "decompression bomb"),
+        (png_claiming(100_000, 100_000), "decompression bomb"),
+        (saved(GREY.convert("F"), "TIFF"), "between 0 and 1"),
+        *((name, "There is no file") for name in ("absent.jpg", "pipe", "")),
+        *((value, "neither a file's name") for value in (None, 7, "https://example.org/a.jpg")),
+        ({"bytes": b"", "path": "a.jpg"}, "image=path.bytes"),
+    ],
+    ids=lambda each: repr(each)[:20],
+)
+def test_what_is_no_image_is_explained(home, value, cause):
+    os.mkfifo("pipe")
+    with pytest.raises(BadRecord, match=cause):
+        EmbedImages().preprocess({"path": value})
+
+
+def test_bytes_are_stored_only_when_keep_names_them():
+    record = {"id": 1, "photo": {"data": saved(PHOTO), "by": "me"}}
+    usual, keeping = (EmbedImages(image="photo.data", keep=keep) for keep in (None, ["photo"]))
+    assert usual.preprocess(record)["fields"] == {"id": 1, "photo": {"by": "me"}}
+    assert keeping.preprocess(record)["fields"] == {"photo": record["photo"]}
+    assert (usual._reads(), keeping._reads()) == (["photo.data"], ["photo.data", "photo"])
+    with pytest.raises(BadRecord, match="--option image=FIELD"):
+        ClassifyImages().preprocess(record)
+
+
+def test_a_query_is_framed_as_a_record_is():
+    job = EmbedImages()
+    stored = job.preprocess({"path": str(PHOTOS[0])})["pixels"]
+    assert np.array_equal(job._query_item(PHOTOS[0])["pixels"], stored)
+    for query, cause in {"a cat": "image's file", __file__: "formats"}.items():
+        with pytest.raises(UsageError, match=cause):
+            job._query_item(query)
+
+
+def test_a_subclass_has_a_name_of_its_own():
+    assert type("Mine", (EmbedImages,), {}).name == ""
+
+
+def test_the_wrong_kind_of_model_is_refused(tmp_path):
+    save_model(tmp_path, "vit")
+    with pytest.raises(CannotFinish, match="would be random"):
+        tiny.loaded(ClassifyImages, tmp_path)
+    (tmp_path / "preprocessor_config.json").unlink()
+    with pytest.raises(CannotFinish, match=r"has no preprocessor_config\.json"):
+        EmbedImages(model=str(tmp_path))._prepare()
+
+
+@pytest.mark.parametrize(("least_cosine", "chosen"), [(0.999, "bfloat16"), (1 - 1e-9, "float32")])
+def test_fastest_rounds_only_as_far_as_is_allowed(tmp_path, monkeypatch, least_cosine, chosen):
+    monkeypatch.setattr("pipeline.jobs.networks.choice.cpu_has_bfloat16", lambda: True)
+    monkeypatch.setattr("pipeline.jobs.networks.outputs._LEAST_COSINE", least_cosine)
+    model = save_model(tmp_path, "dinov2")
+    job = tiny.loaded(EmbedImages, tmp_path, precision="fastest")
+    assert job._advice() == f"precision=fastest chose {chosen}."
+    rows = job._network(items_of(job, [PHOTO]))
+    assert torch.cosine_similarity(rows, reference(model, tmp_path, [PHOTO])) > 0.999
+
+
+def test_a_fast_path_that_is_wrong_gives_way(tmp_path, monkeypatch, capfd):
+    monkeypatch.setattr(resnet._Fused, "then_relu", resnet._Fused.__call__)
+    model, job = save_model(tmp_path, "resnet"), tiny.loaded(EmbedImages, tmp_path)
+    assert "fast path failed a check" in capfd.readouterr().err
+    expected = reference(model, tmp_path, [PHOTO])
+    assert torch.allclose(job._network(items_of(job, [PHOTO])), expected, atol=0.01)
+
+
+@pytest.mark.parametrize("name", ["dinov2", "resnet"])
+def test_on_fake_cuda_tensors_nothing_mixes_devices_or_waits(tmp_path, monkeypatch, name):
+    weights = save_model(tmp_path, name) and network.load_file(tmp_path / "model.safetensors")
+    monkeypatch.setattr(network, "load_file", lambda _: weights)
+    with FakeTensorMode(allow_non_fake_inputs=True), WithoutDriver():
+        job = tiny.loaded(EmbedImages, tmp_path, "cuda:0")
+        rows = job._network(items_of(job, [PHOTO] * 3))
+    assert (rows.device.type, rows.dtype, len(rows)) == ("cuda", torch.float32, 3)
