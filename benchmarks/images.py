@@ -118,9 +118,7 @@ def compare(job, source, count, uri, arguments):
     for peer in PEERS:
         theirs = statistics.median(runs[peer])
         closeness = check_alike(stored["pipeline"], stored[peer], count)
-        print(
-            f"  {peer} {settings[peer]}: {theirs:.2f} s, we run at {theirs / ours:.2f}×; {closeness}"
-        )
+        print(f"  {peer} {settings[peer]}: {theirs:.2f} s, {theirs / ours:.2f}× ours; {closeness}")
 
 
 def main():
