@@ -37,6 +37,7 @@ for name, command in {
 
 
 def main() -> None:
+    log.to_stderr()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     # A shell has its background jobs ignore SIGINT, but whoever sends it means it.
     signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -14,8 +14,9 @@ from pipeline.cli.output import open_ledger, show, show_json
 def daemon(flags: Any) -> None:
     """Keep the model loaded, and work through submissions in order."""
     from pipeline.service.daemon import Daemon
+    from pipeline.service.submissions import Submissions
 
-    raise typer.Exit(Daemon(flags).serve())
+    raise typer.Exit(Daemon(flags, Submissions()).serve())
 
 
 @with_flags("config state_dir")

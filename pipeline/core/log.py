@@ -1,10 +1,15 @@
-"""What we tell the user while working. It all goes to standard error."""
+"""What we tell the user while working. It all goes to the `pipeline` logger."""
 
 import contextlib
+import logging
 import os
 import re
 import sys
 
+_logger = logging.getLogger("pipeline")
+_logger.setLevel(_logger.level or logging.INFO)
+# The word that starts a line, and the journal's priority.
+_LEVELS = {logging.INFO: ("", 6), logging.WARNING: ("warning: ", 4), logging.ERROR: ("error: ", 3)}
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 # A password may hold spaces and @ unescaped, and a user's name @. Digits alone may be a port.
 _URI_PASSWORD = re.compile(
@@ -22,24 +27,38 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", hide_passwords(text))
 
 
+class _ToStderr(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        word, priority = _LEVELS[record.levelno]
+        prefix = f"<{priority}>" if _stderr_is_journal() else ""
+        lines = "".join(f"{prefix}{line}\n" for line in (word + record.getMessage()).splitlines())
+        with contextlib.suppress(OSError):  # A closed pipe or a full disk must not end the work.
+            sys.stderr.write(lines)
+            sys.stderr.flush()
+
+
+def to_stderr() -> None:
+    """For our own processes, whatever a job's import does to the root logger."""
+    _logger.handlers, _logger.propagate = [_ToStderr()], False
+
+
 def say(text: str) -> None:
-    _write(text, priority=6)
+    _log(logging.INFO, text)
 
 
 def warn(text: str) -> None:
-    _write(f"warning: {text}", priority=4)
+    _log(logging.WARNING, text)
 
 
 def complain(text: str) -> None:
-    _write(f"error: {text}", priority=3)
+    _log(logging.ERROR, text)
 
 
-def _write(text: str, priority: int) -> None:
-    prefix = f"<{priority}>" if _stderr_is_journal() else ""
-    lines = "".join(f"{prefix}{line}\n" for line in printable(text).splitlines())
-    with contextlib.suppress(OSError):  # A closed pipe or a full log disk must not end the work.
-        sys.stderr.write(lines)
-        sys.stderr.flush()
+def _log(level: int, text: str) -> None:
+    if _logger.hasHandlers():
+        _logger.log(level, printable(text))
+    elif _logger.isEnabledFor(level):  # A script that sets up no logging still sees its run.
+        _ToStderr().emit(logging.makeLogRecord({"levelno": level, "msg": printable(text)}))
 
 
 def _stderr_is_journal() -> bool:

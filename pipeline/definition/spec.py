@@ -55,13 +55,13 @@ class JobInfo(Struct, frozen=True):
         return "write" in self.hooks
 
     @property
-    def serial_write(self) -> bool:
-        return self.custom_write and not self.thread_safe
+    def needs_database(self) -> bool:
+        """Apart from the write. from_functions brings its own client."""
+        return "setup_db" in self.hooks or ("lookup" in self.hooks and not self.writes_raw)
 
     @property
-    def stages(self) -> list[str]:
-        """The stages between input and write."""
-        return ["preprocess", *(stage for stage in ("lookup", "infer") if stage in self.hooks)]
+    def serial_write(self) -> bool:
+        return self.custom_write and not self.thread_safe
 
 
 def spec_from_settings(job: JobSettings) -> JobSpec:

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import psutil
+
 from pipeline.core.log import size
 
 
@@ -28,22 +30,13 @@ def usable_cores(root: Path = Path("/")) -> Limit:
 
 
 def usable_memory(root: Path = Path("/")) -> Limit:
-    words = _words(root / "proc/meminfo")
-    available = int(words[words.index("MemAvailable:") + 1]) * 1024
+    available = psutil.virtual_memory().available
     limits = [Limit(available, f"the {size(available)} available on the host")]
     for folder in _cgroups(root, "memory"):
         for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
             if (words := _words(folder / name)) and words[0].isdecimal():
                 limits.append(Limit(int(words[0]), f"the cgroup's limit of {size(int(words[0]))}"))
     return min(limits, key=lambda limit: limit.value)
-
-
-def idle_seconds() -> float:
-    """How long the cores that we may use have been idle, in all."""
-    ours = {f"cpu{number}" for number in os.sched_getaffinity(0)}
-    lines = map(str.split, Path("/proc/stat").read_text().splitlines())
-    ticks = sum(int(words[4]) + int(words[5]) for words in lines if words[0] in ours)
-    return ticks / os.sysconf("SC_CLK_TCK")
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

@@ -9,7 +9,6 @@ import signal
 import struct
 import sys
 from pathlib import Path
-from typing import NamedTuple
 
 THREAD_VARIABLES = (
     "OMP_NUM_THREADS",
@@ -22,16 +21,7 @@ THREAD_VARIABLES = (
 )
 DUMP_SIGNAL = signal.SIGRTMIN + 5  # Has a worker dump its stacks.
 REQUEST = struct.Struct("i")  # To the template: a child to reap, or 0 and descriptors to fork.
-_PAGE_BYTES = resource.getpagesize()
-_TICKS = os.sysconf("SC_CLK_TCK")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-
-
-class Vitals(NamedTuple):
-    stopped: bool
-    cpu_seconds: float
-    memory_bytes: int  # Anonymous pages: files and shared memory are counted once, elsewhere.
-    wait_status: int | None  # Known while the process is a zombie.
 
 
 def python_command(module: str, *arguments: object) -> list[str]:
@@ -54,20 +44,6 @@ def arm_lifeline(descriptor: int, owner: int, signal_number: int = signal.SIGKIL
     with contextlib.suppress(BlockingIOError):
         if not os.read(descriptor, 1):  # It closed before we were listening.
             os.kill(owner, signal_number)
-
-
-def vitals(pid: int) -> Vitals | None:
-    try:
-        with open(f"/proc/{pid}/stat", "rb") as stat, open(f"/proc/{pid}/statm", "rb") as statm:
-            fields, pages = stat.read().rpartition(b") ")[2].split(), statm.read().split()
-    except OSError:
-        return None
-    return Vitals(
-        stopped=fields[0] == b"T",
-        cpu_seconds=sum(map(int, fields[11:15])) / _TICKS,
-        memory_bytes=(int(pages[1]) - int(pages[2])) * _PAGE_BYTES,
-        wait_status=int(fields[49]) if fields[0] == b"Z" else None,
-    )
 
 
 def seconds_kept_waiting() -> float:

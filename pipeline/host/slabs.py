@@ -6,6 +6,7 @@ from collections import defaultdict
 
 from pipeline.host.arena import SLAB_BYTES
 from pipeline.protocol.messages import Payload
+from pipeline.protocol.stages import Stage
 
 _PUNCH_HOLE = 3  # FALLOC_FL_KEEP_SIZE | FALLOC_FL_PUNCH_HOLE
 
@@ -14,12 +15,13 @@ class Slabs:
     def __init__(self, descriptor: int, spare_limit: int) -> None:
         self.descriptor = descriptor
         self._spare_limit = spare_limit
-        self._spare: dict[str, list[int]] = defaultdict(list)  # By stage, so that sizes are alike.
+        # By stage, so that sizes are alike. None is the supervisor.
+        self._spare: dict[Stage | None, list[int]] = defaultdict(list)
         self._spare_bytes = 0
         self._extents: list[int] = []
         self._writers: dict[int, int] = {}
 
-    def lease(self, stage: str, writer: int = 0) -> "Lease":
+    def lease(self, stage: Stage | None, writer: int = 0) -> "Lease":
         """A slab that the same process wrote last is still mapped there."""
         if spare := self._spare[stage]:
             number = next((n for n in reversed(spare) if self._writers[n] == writer), spare[-1])
@@ -35,7 +37,7 @@ class Slabs:
         slab, start = divmod(payload.pickle[0], SLAB_BYTES)
         self._extents[slab] = max(self._extents[slab], start + payload.pickle[1])
 
-    def give_back(self, stage: str, number: int) -> None:
+    def give_back(self, stage: Stage | None, number: int) -> None:
         if self._spare_bytes + self._extents[number] > self._spare_limit:
             self._empty(number)
         self._spare_bytes += self._extents[number]
@@ -64,7 +66,7 @@ class Slabs:
 class Lease:
     """A slab is in use for as long as something refers to its lease."""
 
-    def __init__(self, slabs: Slabs, stage: str, number: int) -> None:
+    def __init__(self, slabs: Slabs, stage: Stage | None, number: int) -> None:
         self._slabs, self._stage, self.number = slabs, stage, number
 
     def __del__(self) -> None:

@@ -1,13 +1,43 @@
 """Finds the records that a later one with the same key replaces, in bounded memory."""
 
+import contextlib
 import os
 import pickle
 import tempfile
 from collections.abc import Hashable, Iterator, Sequence
 from typing import IO
 
+from pipeline.inputs.staging import load_index
+from pipeline.protocol.orders import Block
+from pipeline.records.identity import stand_ins
+
 _IN_MEMORY = 2**16
 _BUCKETS = 64
+
+
+def mark_duplicates(blocks: list[Block], begun: int) -> list[int]:
+    """Mark the rows that a later one replaces. Those before `begun` are returned instead."""
+    staged_file, early = blocks[0].records.file, []
+    duplicates = Duplicates(os.path.dirname(staged_file))
+
+    def replaced() -> Iterator[int]:
+        for block in blocks:
+            index = load_index(block)
+            rows: Sequence[int] = block.rows
+            keys = index.keys
+            if index.errors:
+                keyed = [at for at in range(block.count) if at not in index.errors]
+                rows, keys = [rows[at] for at in keyed], [keys[at] for at in keyed]
+            yield from duplicates.add(stand_ins(keys), rows)
+        yield from duplicates.finish()
+
+    with contextlib.closing(Marks(staged_file)) as marks:
+        for row in replaced():
+            if row < begun:
+                early.append(row)
+            else:
+                marks.set(row)
+    return early
 
 
 class Duplicates:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from pipeline.inputs.records import Broken, Numbered, Raw
 from pipeline.policy.chunking import MOST_RECORDS
 from pipeline.protocol.orders import Block, Extent
+from pipeline.records.codec import encode_record
 from pipeline.records.identity import key_digest
 
 if sys.version_info >= (3, 14):
@@ -31,8 +32,9 @@ class Staged(NamedTuple):
     lines: list[int]
     records: list[Any]  # JSON text, a pickled dict, or Broken.
 
-    def raw(self, index: int) -> Raw:
-        return unpacked(self.records[index])
+    def for_retry(self, at: int, index: "Index") -> bytes | None:
+        """The record as the ledger keeps it. JSON stays text, which is not worth parsing."""
+        return None if at in index.errors else encode_record(unpacked(self.records[at]))
 
 
 class Index(NamedTuple):

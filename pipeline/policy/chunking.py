@@ -4,12 +4,12 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
+from pipeline.protocol.stages import TRAITS, Stage
+
 MOST_RECORDS = 4096
 _CHUNK_BYTES = 24 * 2**20
 _UNMEASURED_RECORDS = 64
 _SHORTEST_SECONDS = 0.03
-# Long enough to hide a hand-over, short enough to share work out evenly and to replay cheaply.
-_TARGET_SECONDS = {"preprocess": 0.25, "lookup": 2.0, "infer": 1.0, "write": 2.0}
 
 
 class Cost(Struct, frozen=True):
@@ -36,9 +36,9 @@ class Cost(Struct, frozen=True):
         )
 
 
-def chunk_records(costs: Mapping[str, Cost], left: int, workers: int, call_seconds: float) -> int:
+def chunk_records(costs: Mapping[Stage, Cost], left: int, workers: int, call_seconds: float) -> int:
     """The size of the next chunk, given that `left` records have yet to be preprocessed."""
-    first = costs["preprocess"]
+    first = costs[Stage.PREPROCESS]
     # Chunks shrink toward the end, so that the workers finish together.
     share = max(
         8, left / (2 * workers), _SHORTEST_SECONDS * first.records / max(first.seconds, 1e-9)
@@ -47,10 +47,10 @@ def chunk_records(costs: Mapping[str, Cost], left: int, workers: int, call_secon
     for stage, cost in costs.items():
         if not cost.records:
             # A model may take long to load, and it re-batches anyway.
-            size = min(size, _UNMEASURED_RECORDS * (8 if stage == "infer" else 1))
+            size = min(size, _UNMEASURED_RECORDS * (8 if stage is Stage.INFER else 1))
             continue
-        seconds = _TARGET_SECONDS[stage]
-        if stage in ("lookup", "write"):  # Much of a call may be latency, whatever its size.
+        seconds = TRAITS[stage].target_seconds
+        if TRAITS[stage].threaded:  # Much of a call may be latency, whatever its size.
             seconds = max(seconds, 4 * cost.quickest_call)
         seconds = min(seconds, call_seconds / 4)
         size = min(

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
+from pipeline.protocol.stages import Stage
+
 _FULL = 0.8
 _FIXES = {
     "lookup": "An index on the joined field, fewer fields or a nearer MongoDB",
@@ -15,7 +17,7 @@ _FIXES = {
 class Shares(Struct, frozen=True):
     """How a stage's workers spent their time. The three shares add up to 1."""
 
-    name: str
+    name: Stage
     workers: int
     busy: float
     starved: float
@@ -35,7 +37,7 @@ def verdict(
     """`idle_cores` is the host's: it tells a stage that lacks a core from one that waits."""
     slow = bottleneck(stages)
     device = "GPU" if on_gpu else "model"
-    infer = next((stage for stage in stages if stage.name == "infer"), None)
+    infer = next((stage for stage in stages if stage.name == Stage.INFER), None)
     waited = ""
     if infer is not None and slow is not infer:
         waited = f", and the {device} waited {1 - infer.busy:.0%} of the time"
@@ -50,19 +52,19 @@ def verdict(
 
     if slow.busy < 0.25:
         return f"No stage was under load: the busiest, {slow.name}, was {busy}."
-    if slow.name == "input":
+    if slow.name == Stage.INPUT:
         finding = f"reading and checking the records kept it {busy}"
         remedy = f"A faster source, plain JSON lines or a nearer MongoDB {would_help}"
-    elif slow.name == "infer":
+    elif slow.name == Stage.INFER:
         finding = f"the {device} was {busy}" + ("" if on_gpu else ", on the CPU")
         remedy = (
             "A faster GPU, another one or a smaller model would help; more cores would not."
             if on_gpu
             else "A GPU or a smaller model would help."
         )
-    elif slow.name != "preprocess":
+    elif slow.name != Stage.PREPROCESS:
         finding = f"its workers were {busy}"
-        fix = _FIXES["write hook" if slow.name == "write" and custom_write else slow.name]
+        fix = _FIXES["write hook" if slow.name == Stage.WRITE and custom_write else slow.name]
         # MongoDB may be what fills the cores, and then the stage's own fix comes first.
         remedy = f"{fix} {would_help}" + (" So might more cores." if lacks_cores else "")
     elif lacks_cores or slow.cores >= 0.5 * min(slow.workers, cores) * slow.busy:

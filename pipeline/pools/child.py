@@ -6,43 +6,62 @@ import re
 import signal
 import subprocess
 import time
-from typing import Any
+
+import psutil
 
 from pipeline.core.settings import LimitSettings
 from pipeline.host import board, syscalls
 from pipeline.host.channel import SupervisorEnd
 from pipeline.host.launch import Ties
-from pipeline.host.processes import DUMP_SIGNAL, Vitals, vitals
+from pipeline.host.processes import DUMP_SIGNAL
 from pipeline.host.slabs import Lease
+from pipeline.host.vitals import Vitals, vitals, wait_status
 from pipeline.policy.memory import Footprint
-from pipeline.protocol.messages import Cause, Died
+from pipeline.protocol.messages import Cause, Died, Parcel
+from pipeline.protocol.stages import Stage
 
 _FROZEN_SECONDS = 1.0
+_DUMP_SECONDS = 0.5
 _FROM_OUTSIDE = {signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT}
 
 
 class Child:
-    def __init__(self, stage: str, ties: Ties, popen: "subprocess.Popen[bytes] | None") -> None:
-        self.stage, self.popen = stage, popen
+    """It owns the worker's channel, lifeline and board, until `reap`. No method waits."""
+
+    def __init__(self, stage: Stage | None, ties: Ties, popen: "subprocess.Popen[bytes] | None"):
+        self.stage, self.popen = stage, popen  # The template has no stage.
         self.channel = SupervisorEnd(ties.channel)
         self._lifeline, self._board = ties.lifeline, ties.board
         self.pid = 0
         self.pidfd = -1
+        self._process: psutil.Process | None = None
         self.ready = self.warm = False
         self.waiting = False
-        self.leases: dict[int, tuple[Lease, Any]] = {}  # By task: its output's slab, and its input.
+        self.leases: dict[int, tuple[Lease, Parcel]] = {}  # By task: its output's slab, its input.
         self.inherited_bytes = 0
         self.footprint = Footprint(0, 0, 0)
         self.cpu_seconds = 0.0
         self.kill_reason: tuple[Cause, str, str] | None = None  # Why we ended it, or it gave up.
         self._hung: dict[int, list[int] | None] | None = None
+        self._dumping: tuple[str, float, str] | None = None  # The error, a deadline, the dump.
         self._loading_since = time.monotonic()
         self._frozen_since = 0.0
         self._calls: dict[tuple[int, ...], float] = {}
 
+    def attach(self, pid: int) -> None:
+        with contextlib.suppress(ProcessLookupError, psutil.Error):
+            self._process = psutil.Process(pid)
+            self.pidfd, self.pid = syscalls.pidfd_open(pid), pid
+
     def examine(self, limits: LimitSettings, now: float) -> None:
         """End the process if it is frozen or stuck."""
-        if self.kill_reason or not (found := self.pid and vitals(self.pid)):
+        if self.kill_reason or not (found := self._process and vitals(self._process)):
+            return
+        if self._dumping:
+            error, deadline, before = self._dumping
+            self._dumping = error, deadline, (dumped := board.last_words(self._board))
+            if now > deadline or (dumped and dumped == before):
+                self.kill("hung", error, self._stacks())
             return
         self._measure(found)
         self._frozen_since = (self._frozen_since or now) if found.stopped else 0.0
@@ -54,23 +73,18 @@ class Child:
                 self.kill("innocent", "it was stopped by a signal")
         elif not self.ready:
             if now - self._loading_since > limits.load_seconds:
-                self._kill_stuck(
-                    f"it was not ready within limits.load_seconds, {limits.load_seconds:g} s"
-                )
+                error = f"it was not ready within limits.load_seconds, {limits.load_seconds:g} s"
+                self._dump_stacks(error, now)
         else:
             doubt = board.in_doubt(self._board)  # Read first: an excuse comes before its end.
             self._calls = {call: self._calls.get(call, now) for call in board.calls(self._board)}
             # setup_db may build indexes, which is loading and not a record's call.
-            name = "load_seconds" if self.stage == "input" else "call_seconds"
+            name = "load_seconds" if self.stage is Stage.INPUT else "call_seconds"
             allowed = getattr(limits, name)
             late = [call for call, since in self._calls.items() if now - since > allowed]
             if late and not doubt:
                 self._hung = board.running(self._board, late)
-                self._kill_stuck(f"it did not return within limits.{name}, {allowed:g} s")
-
-    @property
-    def calls(self) -> int:
-        return len(self._calls)
+                self._dump_stacks(f"it did not return within limits.{name}, {allowed:g} s", now)
 
     def kill(self, cause: Cause, error: str, stack: str = "") -> None:
         self.kill_reason = self.kill_reason or (cause, error, stack)
@@ -85,11 +99,11 @@ class Child:
 
     def reap(self) -> Died:
         """Once the process has ended: say why, and free what it held."""
-        found = vitals(self.pid) if self.pid else None
-        if found and found.wait_status is not None:  # Unreaped, so the group is still its own.
+        status = wait_status(self.pid) if self.pid else None
+        if status is not None:  # Unreaped, so the group is still its own.
             with contextlib.suppress(OSError):
                 os.killpg(self.pid, signal.SIGKILL)
-        cause, error, stack = self.kill_reason or self._own_end(found and found.wait_status)
+        cause, error, stack = self.kill_reason or self._own_end(status)
         running = board.running(self._board) if self._hung is None else self._hung
         if self.popen:
             self.popen.wait()
@@ -113,7 +127,7 @@ class Child:
     def reached(self, milestone: str) -> None:
         """Note its memory as it becomes "ready", or "warm" from its first task."""
         if not getattr(self, milestone):
-            if found := vitals(self.pid):
+            if found := self._process and vitals(self._process):
                 self._measure(found)
             setattr(self, milestone, True)
 
@@ -133,15 +147,10 @@ class Child:
         name = next((each.name for each in signal.Signals if each == number), f"signal {number}")
         return "crashed", f"it crashed with {name} ({signal.strsignal(number)})", stacks
 
-    def _kill_stuck(self, error: str) -> None:
+    def _dump_stacks(self, error: str, now: float) -> None:
+        """A later `examine` kills it, once the dump has stopped growing."""
         self._signal(DUMP_SIGNAL)
-        dumped = ""
-        for _ in range(25):
-            time.sleep(0.02)
-            dumped, before = board.last_words(self._board), dumped
-            if dumped and dumped == before:
-                break
-        self.kill("hung", error, self._stacks())
+        self._dumping = error, now + _DUMP_SECONDS, ""
 
     def _stacks(self) -> str:
         """The dumped stacks, without the threads that were not in the job's code."""

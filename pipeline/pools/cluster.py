@@ -6,7 +6,6 @@ The input stage stays on this host, where the files are.
 import contextlib
 import logging
 import os
-import select
 import time
 from collections import defaultdict, deque
 from collections.abc import Iterator
@@ -22,9 +21,23 @@ from pipeline.definition.spec import JobInfo, JobSpec
 from pipeline.host.gpus import Inventory
 from pipeline.host.limits import Limit, usable_cores
 from pipeline.pools.local import LocalPool
-from pipeline.pools.relay import Relay, Stop
+from pipeline.pools.pool import Handle
+from pipeline.pools.relay import Relay, Stop, fetched, shipped
 from pipeline.pools.resources import Resources, memory_limit
-from pipeline.protocol.messages import Device, Died, Done, Lost, Ready, Role, Task
+from pipeline.protocol.messages import (
+    Device,
+    Died,
+    Event,
+    Instruction,
+    Parcel,
+    Processed,
+    Ready,
+    Role,
+    Task,
+    Vanished,
+)
+from pipeline.protocol.stages import Stage
+from pipeline.records.chunk import Chunk
 
 _IDLE_CALL_SECONDS = 2.0
 _SHIPPED_BYTES = 64 * 2**20
@@ -36,7 +49,7 @@ class _Remote:
 
     def __init__(self, actor: Any, role: Role) -> None:
         self.actor, self.role = actor, role
-        self.outbox: list[Any] = [role]
+        self.outbox: list[Instruction | Role | Stop] = [role]
         self.calls: deque[Any] = deque()
         self.called_at = 0.0
         self.tasks: set[int] = set()
@@ -51,8 +64,8 @@ class RayPool:
         self._settings = settings
         self._local = LocalPool(settings, spec)
         self._workers: list[_Remote] = []
-        self._spare: dict[tuple[str, bool], list[Any]] = defaultdict(list)
-        self._unheard: list[tuple[Any, Any]] = []
+        self._spare: dict[tuple[Stage, bool], list[Any]] = defaultdict(list)
+        self._unheard: list[tuple[Handle, Event]] = []
         self._woken, self._wake = os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK)
         RayPool._open += 1
         try:
@@ -78,14 +91,14 @@ class RayPool:
             cores, memory_limit(self._settings), Inventory(gpus, "the cluster has no GPU"), nodes
         )
 
-    def start(self, role: Role) -> Any:
-        if role.stage == "input":
+    def start(self, role: Role) -> Handle:
+        if role.stage is Stage.INPUT:
             return self._local.start(role)
         spare = self._spare[_kind(role)]
         self._workers.append(_Remote(spare.pop() if spare else self._new_actor(role), role))
         return self._workers[-1]
 
-    def send(self, worker: Any, message: Any) -> None:
+    def send(self, worker: Handle, message: Instruction) -> None:
         if not isinstance(worker, _Remote):
             self._local.send(worker, message)
             return
@@ -93,7 +106,7 @@ class RayPool:
         if isinstance(message, Task):
             worker.tasks.add(message.id)
 
-    def stop(self, worker: Any, gently: bool = False) -> None:
+    def stop(self, worker: Handle, gently: bool = False) -> None:
         if not isinstance(worker, _Remote):
             self._local.stop(worker, gently)
         elif worker.answered:
@@ -104,22 +117,28 @@ class RayPool:
             self._workers.remove(worker)
             self._unheard.append((worker, Died("innocent", "")))
 
-    def wait(self, seconds: float) -> list[tuple[Any, Any]]:
+    def hold(self, chunk: Chunk) -> Parcel:
+        return ray.put(self._local.pack(self._local.hold(chunk)))
+
+    def open(self, parcel: Parcel) -> Chunk | None:
+        pieces = fetched(parcel)
+        return None if pieces is None else self._local.open(self._local.unpack(pieces))
+
+    def descriptors(self) -> list[int]:
+        return [*self._local.descriptors(), self._woken]
+
+    def before_wait(self) -> float:
         for worker in self._workers:
             self._call(worker)
-        poll = select.poll()
-        for descriptor in (self._local.fileno(), self._woken):
-            poll.register(descriptor, select.POLLIN)
-        poll.poll(0 if self._unheard else 1000 * seconds)
+        return 0 if self._unheard else self._local.before_wait()
+
+    def poll(self) -> list[tuple[Handle, Event]]:
         with contextlib.suppress(BlockingIOError):
             os.read(self._woken, 2**16)
         events, self._unheard = self._unheard, []
-        for child, message in self._local.wait(0):
-            if isinstance(message, Done) and message.payload:
-                message.payload = ray.put(self._local.pack(message.payload))
-            events.append((child, message))
+        events += [(child, shipped(self._local, event)) for child, event in self._local.poll()]
         for worker in list(self._workers):
-            events += [(worker, message) for message in self._answers(worker)]
+            events += [(worker, event) for event in self._answers(worker)]
         return events
 
     def rest(self) -> None:
@@ -129,7 +148,8 @@ class RayPool:
     def close(self) -> None:
         deadline = time.monotonic() + 15
         while any(worker.stopping for worker in self._workers) and time.monotonic() < deadline:
-            self.wait(0.1)
+            time.sleep(min(0.01, self.before_wait()))
+            self.poll()
         self._end_spare_actors()
         for worker in self._workers:
             ray.kill(worker.actor)
@@ -173,14 +193,14 @@ class RayPool:
         stage, on_gpu = _kind(role)
         options = {
             # Only the pool reserves cores, so the other stages find a place on any cluster.
-            "num_cpus": self._cores_to_reserve() if stage == "preprocess" else 0,
+            "num_cpus": self._cores_to_reserve() if stage is Stage.PREPROCESS else 0,
             "num_gpus": int(on_gpu),
             "scheduling_strategy": "SPREAD",
         }
         return ray.remote(Relay).options(**options).remote(self._modules)
 
     def _cores_to_reserve(self) -> float:
-        if siblings := sum(worker.role.stage == "preprocess" for worker in self._workers):
+        if siblings := sum(worker.role.stage is Stage.PREPROCESS for worker in self._workers):
             # Workers beyond the cluster's cores, which only a setting asks for, would wait forever.
             return int(siblings < ray.cluster_resources().get("CPU", 0))
         # The first must start even on a full cluster. A sliver keeps the others off its core.
@@ -199,7 +219,7 @@ class RayPool:
         with contextlib.suppress(OSError, ValueError):
             os.write(self._wake, b"!")
 
-    def _answers(self, worker: _Remote) -> Iterator[Any]:
+    def _answers(self, worker: _Remote) -> Iterator[Event]:
         while worker.calls and worker.calls[0].done():
             try:
                 messages = worker.calls.popleft().result()
@@ -210,7 +230,7 @@ class RayPool:
                 messages = [_lost_actor(worker, error)]
             for message in messages:
                 worker.ready = worker.ready or isinstance(message, Ready)
-                if isinstance(message, Done | Lost):
+                if isinstance(message, Processed | Vanished):
                     worker.tasks.discard(message.task)
                 yield message
                 if isinstance(message, Died):
@@ -228,7 +248,7 @@ def _lost_actor(worker: _Remote, error: Exception) -> Died:
     return Died("killed", reason, running=dict.fromkeys(worker.tasks), alone=False)
 
 
-def _kind(role: Role) -> tuple[str, bool]:
+def _kind(role: Role) -> tuple[Stage, bool]:
     return role.stage, bool(role.device and role.device.uuid)
 
 

@@ -5,7 +5,7 @@ import os
 import select
 import socket
 import time
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -13,26 +13,37 @@ from pipeline.core import log
 from pipeline.core.errors import CannotFinish, UsageError
 from pipeline.core.settings import Settings
 from pipeline.definition.spec import JobInfo, JobSpec
-from pipeline.host import arena, launch, processes, slabs, syscalls
+from pipeline.host import arena, launch, processes, slabs
 from pipeline.host.gpus import find_gpus
 from pipeline.policy.memory import relieve
 from pipeline.pools.child import Child
+from pipeline.pools.pool import Handle
 from pipeline.pools.resources import Resources, local_resources, memory_limit
 from pipeline.protocol.messages import (
+    Answered,
+    Born,
     Described,
     Died,
-    Done,
+    Errand,
+    Event,
     Fatal,
+    Instruction,
+    Leave,
+    Parcel,
     Payload,
     Poisoned,
+    Processed,
     Ready,
+    Resumed,
     Role,
     Task,
     Usage,
     Waiting,
 )
+from pipeline.records.chunk import Chunk
 
 _EXAMINE_SECONDS = 0.1
+_IDLE_SECONDS = 2.0
 _GENTLE_SECONDS = 10
 _TEMPLATE_DEATHS = 5
 
@@ -48,7 +59,7 @@ def describe_job(settings: Settings, spec: JobSpec) -> JobInfo:
     """Import the job in a process of its own, and return what it says about itself."""
     with contextlib.closing(LocalPool(settings, spec)) as pool:
         while pool.info is None:
-            pool.wait(_EXAMINE_SECONDS)
+            pool.poll(_EXAMINE_SECONDS)
         return pool.info
 
 
@@ -101,28 +112,40 @@ class LocalPool:
         self.send(child, role)
         return child
 
-    def send(self, worker: Child, message: Any) -> None:
-        if isinstance(message, Task):
+    def send(self, worker: Handle, message: Instruction | Role | JobSpec) -> None:
+        assert isinstance(worker, Child)
+        if isinstance(message, Task | Errand):
             lease = self._slabs.lease(worker.stage, worker.pid)
-            worker.leases[message.id] = lease, message.payload
-            payload = (
-                message.payload.payload if isinstance(message.payload, Held) else message.payload
-            )
-            message = replace(message, payload=payload, slab=lease.number)
+            held = message.parcel if isinstance(message, Task) else None
+            worker.leases[message.id] = lease, held
+            message = replace(message, slab=lease.number)
+            if isinstance(held, Held):
+                message = replace(message, parcel=held.payload)
         worker.channel.send(message)
         if worker.channel.unsent and worker.channel.fileno() in self._watched:
             self._poller.modify(worker.channel, select.EPOLLIN | select.EPOLLOUT)
 
-    def stop(self, worker: Child, gently: bool = False) -> None:
+    def stop(self, worker: Handle, gently: bool = False) -> None:
+        assert isinstance(worker, Child)
         if gently and worker.ready and not worker.kill_reason:
             worker.kill_reason = "innocent", "", ""
-            worker.channel.send(None)
+            worker.channel.send(Leave())
             self._leaving[worker] = time.monotonic() + _GENTLE_SECONDS
         else:
             worker.kill("innocent", "")
 
-    def wait(self, seconds: float) -> list[tuple[Child, Any]]:
-        events: list[tuple[Child, Any]] = []
+    def descriptors(self) -> list[int]:
+        return [self._poller.fileno()]
+
+    def before_wait(self) -> float:
+        busy = self._leaving or any(
+            not each.ready or any(held for _, held in each.leases.values())
+            for each in self._children
+        )
+        return _EXAMINE_SECONDS if busy else _IDLE_SECONDS
+
+    def poll(self, seconds: float = 0) -> list[tuple[Handle, Event]]:
+        events: list[tuple[Handle, Event]] = []
         for descriptor, flags in self._poller.poll(seconds):
             if (child := self._watched.get(descriptor)) is None:
                 continue
@@ -136,27 +159,25 @@ class LocalPool:
             self._examine(now, events)
         return events
 
-    def fileno(self) -> int:
-        """Readable when `wait` has something to report."""
-        return self._poller.fileno()
-
-    def hold(self, value: Any) -> Held:
-        """Put a chunk into the arena from this process."""
-        lease = self._slabs.lease("supervisor")
-        payload = arena.put(self._slabs.descriptor, lease.number, value)
+    def hold(self, chunk: Chunk) -> Held:
+        lease = self._slabs.lease(None)
+        payload = arena.put(self._slabs.descriptor, lease.number, chunk)
         self._slabs.filled(payload)
         return Held(payload, (lease,))
 
-    def open(self, held: Held) -> arena.Opened:
-        return arena.Opened(self._slabs.descriptor, held.payload)
+    def open(self, parcel: Parcel) -> Chunk:
+        assert isinstance(parcel, Held)
+        chunk: Chunk = arena.Opened(self._slabs.descriptor, parcel.payload).value
+        return chunk
 
-    def pack(self, held: Held) -> list[bytes]:
+    def pack(self, held: Parcel) -> list[bytes]:
         """A chunk's bytes, to go to another host: its pickle and then its arrays."""
+        assert isinstance(held, Held)
         extents = held.payload.pickle, *held.payload.buffers
         return [arena.read(self._slabs.descriptor, *extent) for extent in extents]
 
     def unpack(self, pieces: list[bytes]) -> Held:
-        lease = self._slabs.lease("supervisor")
+        lease = self._slabs.lease(None)
         payload = arena.put_pieces(self._slabs.descriptor, lease.number, pieces)
         self._slabs.filled(payload)
         return Held(payload, (lease,))
@@ -175,7 +196,7 @@ class LocalPool:
             while any(each.pid and each in self._children for each in doomed):
                 if time.monotonic() > deadline:
                     break
-                self.wait(0.05)
+                self.poll(0.05)
         for child in self._children:
             child.reap()
         self._poller.close()
@@ -184,7 +205,8 @@ class LocalPool:
     def _start_template(self, early: launch.Template | None = None) -> Child:
         started = early or launch.start_template(self._slabs.descriptor, self._gpu_for_import)
         self._requests = started.requests
-        self._template = child = self._adopt(Child("template", started.ties, started.popen))
+        self._template = child = self._adopt(Child(None, started.ties, started.popen))
+        assert self._spec is not None
         self.send(child, self._spec)
         return child
 
@@ -203,8 +225,8 @@ class LocalPool:
 
     def _found(self, child: Child, pid: int) -> None:
         if not child.pid:
-            with contextlib.suppress(ProcessLookupError):
-                child.pidfd, child.pid = syscalls.pidfd_open(pid), pid
+            child.attach(pid)
+            if child.pid:
                 self._watch(child.pidfd, child)
                 if child.kill_reason:
                     child.kill(*child.kill_reason)
@@ -217,7 +239,7 @@ class LocalPool:
         if self._watched.pop(descriptor, None):
             self._poller.unregister(descriptor)
 
-    def _hear(self, child: Child, events: list[tuple[Child, Any]], ended: bool) -> None:
+    def _hear(self, child: Child, events: list[tuple[Handle, Event]], ended: bool) -> None:
         messages = [self._noted(child, message) for message in child.channel.receive()]
         if child.channel.ended:
             self._unwatch(child.channel.fileno())
@@ -229,36 +251,43 @@ class LocalPool:
             messages.append(child.reap())
             if child.pid and not child.popen:
                 self._ask_template(child.pid, [])
-        for message in filter(None, messages):
-            if child.stage == "template":
+        for message in messages:
+            if message is None:
+                continue
+            if child.stage is None:
                 self._from_template(child, message)
-            else:
+            elif not isinstance(message, Described):
                 events.append((child, message))
 
-    def _noted(self, child: Child, message: Any) -> Any:
+    def _noted(
+        self, child: Child, message: Event | Born | Described | Poisoned
+    ) -> Event | Described | None:
         """Take what is the pool's business from a message. Returns it if it concerns others."""
         match message:
-            case int():
-                self._found(child, message)
+            case Born():
+                self._found(child, message.pid)
                 return None
-            case Ready() | Described():
-                child.reached("ready")
-            case Waiting():
-                child.waiting = bool(message.reason)
             case Poisoned():
                 child.kill_reason = "crashed", message.error, message.traceback
                 return None
-            case Done():
+            case Ready() | Described():
+                child.reached("ready")
+            case Waiting() | Resumed():
+                child.waiting = isinstance(message, Waiting)
+            case Answered() | Processed():
                 child.reached("warm")
                 lease, source = child.leases.pop(message.task)
-                if payload := message.payload:
+                if isinstance(message, Processed) and (passed := message.passed):
+                    payload = passed.parcel
+                    assert isinstance(payload, Payload)
                     self._slabs.filled(payload)
                     used = {offset // arena.SLAB_BYTES for offset, _ in payload.buffers}
                     shared = (each for each in getattr(source, "leases", ()) if each.number in used)
-                    message.payload = Held(payload, (lease, *shared))
+                    held = Held(payload, (lease, *shared))
+                    return replace(message, passed=replace(passed, parcel=held))
         return message
 
-    def _from_template(self, child: Child, message: Any) -> None:
+    def _from_template(self, child: Child, message: Event | Described) -> None:
         if isinstance(message, Died) and child is self._template:
             assert self._requests is not None
             self._requests.close()
@@ -296,7 +325,7 @@ class LocalPool:
             )
         return bool(gpus)
 
-    def _examine(self, now: float, events: list[tuple[Child, Any]]) -> None:
+    def _examine(self, now: float, events: list[tuple[Handle, Event]]) -> None:
         for child, deadline in self._leaving.items():
             if now > deadline:
                 child.kill("innocent", "")

@@ -3,7 +3,6 @@ stage code, and a crash or a hang is traced to its record in the same way."""
 
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import ray
 from msgspec import Struct
@@ -14,13 +13,39 @@ from pipeline.host.limits import usable_cores
 from pipeline.pools.child import Child
 from pipeline.pools.local import LocalPool
 from pipeline.pools.resources import first_batch
-from pipeline.protocol.messages import Died, Done, Lost, Role, Task, Unusable, Usage
+from pipeline.protocol.messages import (
+    Died,
+    Event,
+    Instruction,
+    Parcel,
+    Processed,
+    Role,
+    Task,
+    Unusable,
+    Usage,
+    Vanished,
+)
 
 _WAIT_SECONDS = 0.02  # The supervisor's next call may be waiting behind this one.
 
 
 class Stop(Struct):
     gently: bool
+
+
+def shipped(pool: LocalPool, event: Event) -> Event:
+    """The event, with its chunk where every node can get it."""
+    if isinstance(event, Processed) and event.passed:
+        parcel = ray.put(pool.pack(event.passed.parcel))
+        return replace(event, passed=replace(event.passed, parcel=parcel))
+    return event
+
+
+def fetched(parcel: Parcel) -> list[bytes] | None:
+    try:
+        return ray.get(parcel)  # type: ignore[no-any-return]
+    except ray.exceptions.RayError:
+        return None
 
 
 class Relay:
@@ -32,22 +57,20 @@ class Relay:
             file.write_bytes(source)
         self._pool: LocalPool | None = None
         self._child: Child | None = None
-        self._last_input: tuple[Any, Any] = None, None
+        self._last_input: tuple[Parcel, Parcel] = None, None
 
-    def exchange(self, messages: list[Any], wait: bool) -> list[Any]:
+    def exchange(self, messages: list[Instruction | Role | Stop], wait: bool) -> list[Event]:
         """Pass messages to the worker, and return those that it has sent."""
         answers = [answer for message in messages if (answer := self._pass_on(message))]
         assert self._pool is not None
-        for _, message in self._pool.wait(_WAIT_SECONDS if wait and not messages else 0):
-            if isinstance(message, Done) and message.payload:
-                message.payload = ray.put(self._pool.pack(message.payload))
+        for _, message in self._pool.poll(_WAIT_SECONDS if wait and not messages else 0):
             if isinstance(message, Died):
                 self._child = None
             if wait or not isinstance(message, Usage) or message.bloated:
-                answers.append(message)
+                answers.append(shipped(self._pool, message))
         return answers
 
-    def _pass_on(self, message: Any) -> Any:
+    def _pass_on(self, message: Instruction | Role | Stop) -> Event | None:
         if isinstance(message, Role):
             return self._start(message)
         if self._pool is None or self._child is None:
@@ -56,12 +79,11 @@ class Relay:
             self._pool.stop(self._child, message.gently)
             return None
         if isinstance(message, Task):
-            if message.payload != self._last_input[0]:  # Slices of a block tend to follow.
-                try:
-                    self._last_input = message.payload, self._pool.unpack(ray.get(message.payload))
-                except ray.exceptions.RayError:
-                    return Lost(message.id)
-            message = replace(message, payload=self._last_input[1])
+            if message.parcel != self._last_input[0]:  # Slices of a block tend to follow.
+                if (pieces := fetched(message.parcel)) is None:
+                    return Vanished(message.id)
+                self._last_input = message.parcel, self._pool.unpack(pieces)
+            message = replace(message, parcel=self._last_input[1])
         self._pool.send(self._child, message)
         return None
 

@@ -1,13 +1,20 @@
-"""What the supervisor and its workers say to each other."""
+"""What the scheduler and its workers say to each other. Each message has one meaning."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from enum import StrEnum
+from typing import Literal
 
 from msgspec import Struct, field
 
 from pipeline.core.errors import PipelineError
 from pipeline.core.settings import Settings
 from pipeline.definition.spec import JobInfo, JobSpec
+from pipeline.protocol.orders import Answer, Block, Order
+from pipeline.protocol.stages import Priority, Stage
+
+Parcel = object  # A chunk in transit, in its pool's own terms. A worker sees a Payload.
+JoinTallies = dict[str, tuple[int, int, str]]  # Items asked for, items matched, and a hint.
+Cause = Literal["innocent", "killed", "memory", "crashed", "hung"]
 
 
 class Device(Struct, frozen=True):
@@ -17,20 +24,6 @@ class Device(Struct, frozen=True):
     uuid: str = ""  # Empty for the CPU.
     total_bytes: int = 0
     free_bytes: int = 0
-
-
-class Role(Struct, frozen=True):
-    """A worker's first message: what it is to be."""
-
-    stage: str
-    settings: Settings
-    spec: JobSpec | None  # None for a worker that runs no user code.
-    info: JobInfo
-    stores: bool  # False for `pipeline.map`.
-    device: Device | None = None
-    cores: int = 1
-    first_batch: int = 1
-    consumers: int = 1  # On its device.
 
 
 class Payload(Struct, frozen=True):
@@ -45,110 +38,197 @@ class Payload(Struct, frozen=True):
         return self.pickle[1] + sum(length for _, length in self.buffers)
 
 
-class Task(Struct):
-    """Work on some of a chunk's records, or an order for the input stage."""
+class Store(Struct, frozen=True):
+    """Results go where the job puts them."""
+
+
+class Return(Struct, frozen=True):
+    """Results go back to the feed, pickled."""
+
+
+Destination = Store | Return
+
+
+class Ending(StrEnum):
+    """How a record can end, other than by failing. Each is a count of the summary."""
+
+    STORED = "stored"
+    UNCHANGED = "unchanged"
+    DROPPED = "dropped"
+    DUPLICATE = "duplicate"
+
+
+class Failure(Struct, frozen=True):
+    row: int
+    stage: Stage
+    error: str
+    traceback: str = ""
+
+
+# To a worker.
+
+
+class Role(Struct, frozen=True):
+    """A worker's first message: what it is to be."""
+
+    stage: Stage
+    settings: Settings
+    spec: JobSpec | None  # None for a worker that runs no user code.
+    info: JobInfo
+    stores: bool  # False where there is no write stage.
+    device: Device | None = None
+    cores: int = 1
+    first_batch: int = 1
+    consumers: int = 1  # On its device.
+
+
+class Task(Struct, frozen=True):
+    """Work on some of a chunk's records."""
 
     id: int
-    payload: Any
-    pick: Sequence[int] = ()  # Indices into the chunk.
-    folder: str = ""
+    parcel: Parcel
+    pick: Sequence[int]  # Indices into the chunk.
+    folder: str
+    destination: Destination
+    priority: Priority
     isolated: bool = False  # Nothing else runs in the process meanwhile.
     singly: bool = False  # One record a call.
     items: int = 0  # The consumer's credit that it uses.
     slab: int = 0  # Where the output goes.
 
 
-class Drain(Struct):
+class Errand(Struct, frozen=True):
+    """An order for the input stage."""
+
+    id: int
+    order: Order
+    singly: bool = False
+    slab: int = 0
+
+
+class Drain(Struct, frozen=True):
     """Whether a consumer should stop waiting for fuller batches."""
 
     on: bool
 
 
-class Cores(Struct):
+class Cores(Struct, frozen=True):
     """How many cores a consumer on the CPU may use now."""
 
     count: int
 
 
-class Failure(Struct, frozen=True):
-    row: int
-    stage: str
-    error: str
-    traceback: str = ""
+class Leave(Struct, frozen=True):
+    """Exit in the ordinary way, so that the files of a custom `write` are flushed."""
 
 
-class Described(Struct):
+Instruction = Task | Errand | Drain | Cores
+
+
+# From a worker.
+
+
+class Ready(Struct, frozen=True):
+    pass
+
+
+class Passed(Struct, frozen=True):
+    """The records that go on to the next stage."""
+
+    parcel: Parcel
+    rows: Sequence[int]
+    items: int
+    nbytes: int
+
+
+class Processed(Struct, frozen=True):
+    """What became of each record of a task, or of a Check."""
+
+    task: int
+    passed: Passed | None = None
+    ended: dict[Ending, Sequence[int]] = field(default_factory=dict)
+    failures: Sequence[Failure] = ()
+    failed_before: dict[int, bytes] = field(default_factory=dict)  # Rows, and their keys' digests.
+    joins: JoinTallies = field(default_factory=dict)
+    seconds: float = 0.0
+    seconds_without_core: float = 0.0  # Of those.
+
+
+class Answered(Struct, frozen=True):
+    task: int
+    answer: Answer
+
+
+class Staged(Struct, frozen=True):
+    """A block of a Read that is still going on."""
+
+    task: int
+    block: Block
+
+
+class Credit(Struct, frozen=True):
+    """How many more items a consumer wants, and its figures."""
+
+    items: int = 0
+    received: int = 0  # How many it had been sent when it said so.
+    busy_seconds: float = 0.0
+    finished: int = 0
+    batch_size: float = 0.0
+    streams: int = 0
+    free_bytes: int = 0
+
+
+class Waiting(Struct, frozen=True):
+    """A thread cannot go on, for a reason that is no record's fault."""
+
+    thread: int
+    reason: str
+    outage: bool = False  # It counts toward mongo.outage_seconds.
+
+
+class Resumed(Struct, frozen=True):
+    thread: int
+
+
+class Notice(Struct, frozen=True):
+    text: str
+
+
+class Fatal(Struct, frozen=True):
+    error: PipelineError
+
+
+class Unusable(Struct, frozen=True):
+    """The job's framework cannot use the consumer's GPU."""
+
+    reason: str
+
+
+# From a worker, for its pool alone.
+
+
+class Born(Struct, frozen=True):
+    pid: int
+
+
+class Described(Struct, frozen=True):
     """From the template, once it has imported the job."""
 
     info: JobInfo
     forkable: bool
 
 
-class Ready(Struct):
-    pass
-
-
-class Done(Struct):
-    task: int
-    payload: Any = None
-    rows: Sequence[int] = ()  # Of the records that go on.
-    items: int = 0
-    nbytes: int = 0
-    failures: list[Failure] = field(default_factory=list)
-    counts: dict[str, int] = field(default_factory=dict)  # Of the records that end here.
-    joins: dict[str, tuple[int, int, str]] = field(default_factory=dict)  # Asked, matched, a hint.
-    seconds: float = 0.0
-    seconds_without_core: float = 0.0  # Of those.
-    answer: Any = None  # To an order.
-
-
-class Credit(Struct):
-    """A consumer's credit, and its figures."""
-
-    items: int  # How many more it wants.
-    received: int  # How many it had been sent when it said so.
-    busy_seconds: float
-    finished: int
-    batch_size: float
-    streams: int
-    free_bytes: int
-
-
-class Waiting(Struct):
-    """A thread cannot go on, for a reason that is no record's fault. No reason ends the wait."""
-
-    thread: int
-    reason: str = ""
-    outage: bool = False  # It counts toward mongo.outage_seconds.
-
-
-class Notice(Struct):
-    text: str
-
-
-class Fatal(Struct):
-    error: PipelineError
-
-
-class Unusable(Struct):
-    """The job's framework cannot use the consumer's GPU."""
-
-    reason: str
-
-
-class Poisoned(Struct):
+class Poisoned(Struct, frozen=True):
     """The process can do no more work, and is about to exit."""
 
     error: str
     traceback: str
 
 
-Cause = Literal["innocent", "killed", "memory", "crashed", "hung"]
+# From the pool, about a worker.
 
 
-class Died(Struct):
-    """From the pool: a worker is gone."""
-
+class Died(Struct, frozen=True):
     cause: Cause
     error: str
     traceback: str = ""
@@ -156,15 +236,17 @@ class Died(Struct):
     alone: bool = True  # At most one call was under way.
 
 
-class Usage(Struct):
-    """From the pool: what a worker has used."""
-
-    cpu_seconds: float
-    memory_bytes: int
-    bloated: bool  # It should be replaced once its work is done.
+class Usage(Struct, frozen=True):
+    cpu_seconds: float = 0.0
+    memory_bytes: int = 0
+    bloated: bool = False  # It should be replaced once its work is done.
 
 
-class Lost(Struct):
-    """From the pool: a task's input is gone, with the node that held it."""
+class Vanished(Struct, frozen=True):
+    """A task's chunk is gone, with the node that held it."""
 
     task: int
+
+
+Report = Ready | Processed | Answered | Staged | Credit | Waiting | Resumed | Notice | Fatal
+Event = Report | Unusable | Died | Usage | Vanished

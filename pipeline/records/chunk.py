@@ -8,7 +8,6 @@ from msgspec import Struct
 
 from pipeline.records.plain import is_plain
 
-STAGES = ("input", "preprocess", "lookup", "infer", "write")
 _DEPTH = 8
 _FIELDS_WORTH_CHECKING = 48
 

@@ -9,15 +9,17 @@ from pipeline.core.errors import RecordError, UsageError
 from pipeline.core.settings import Settings
 from pipeline.definition.shipping import unship
 from pipeline.definition.spec import JobSpec
+from pipeline.host.loop import SOON, Loop
 from pipeline.inputs.records import Broken
 from pipeline.inputs.staging import pack
-from pipeline.pools.local import LocalPool
-from pipeline.protocol.messages import Failure
-from pipeline.records.chunk import Chunk, Parts
-from pipeline.runs.run import prepared
+from pipeline.protocol.messages import Failure, Return
+from pipeline.protocol.stages import Priority, Stage
+from pipeline.records.chunk import Parts
 from pipeline.runs.session import Session
-from pipeline.scheduler.stage import Work
+from pipeline.scheduler.feed import Feed
+from pipeline.scheduler.outcomes import Failed, Returned
 
+# How far the work may run ahead of the caller.
 _AHEAD_RECORDS = 2**15
 _AHEAD_BYTES = 2**27
 _CHUNK_BYTES = 2**21
@@ -26,56 +28,51 @@ _CHUNK_BYTES = 2**21
 def map_records(settings: Settings, spec: JobSpec, records: Iterable[Any]) -> Iterator[Any]:
     if settings.engine != "local":
         raise UsageError('pipeline.map runs on this machine only. Pass engine="local".')
-    with Session(settings, spec, stores=False) as session:
-        for _ in session.importing():
-            pass
-        info = session.info
-        needs_server = "setup_db" in info.hooks or ("lookup" in info.hooks and not info.writes_raw)
-        if needs_server:
+    loop = Loop()
+    with Session(loop, settings, spec, stores=False) as session:
+        loop.run(session.importing())
+        if session.info.needs_database:
             session.start_server()
-        session.supervise().announce_devices()
-        if needs_server:
-            session.limit_outages(reached=False)
-            for _ in prepared(session):
-                pass
-        session.limit_outages(reached=True)
-        yield from _Mapping(session, iter(records))
+        session.start_scheduler()
+        session.announce_devices()
+        session.scheduler.waits.outage_seconds = settings.mongo.outage_seconds
+        if session.info.needs_database:
+            loop.run(session.prepared(patient=False))
+        yield from _Mapping(loop, session.scheduler.open(Priority.BULK, Return()), iter(records))
 
 
 class _Mapping:
-    def __init__(self, session: Session, source: Iterator[Any]) -> None:
-        assert isinstance(session.pool, LocalPool)
-        self._session, self._pool, self._source = session, session.pool, source
-        self._flow = session.supervisor.flow
+    def __init__(self, loop: Loop, feed: Feed, source: Iterator[Any]) -> None:
+        self._loop, self._feed, self._source = loop, feed, source
         self._fed = self._yielded = self._held_bytes = 0
-        self._finished: dict[int, Any] = {}  # Those that wait for an earlier one.
+        self._finished: dict[int, bytes | Parts | Failure] = {}  # They wait for an earlier one.
         self._exhausted = False
-        session.supervisor.sizing = True
 
     def __iter__(self) -> Iterator[Any]:
         while not self._exhausted or self._yielded < self._fed:
-            self._feed()
-            if self._flow.has_work:
-                self._collect()
-            while self._yielded in self._finished:
-                value = self._finished.pop(self._yielded)
+            self._put()
+            if self._feed.is_busy:
+                self._loop.turn(SOON)
+            self._take()
+            while (value := self._finished.pop(self._yielded, None)) is not None:
                 if isinstance(value, Failure):
-                    raise RecordError(value.row, value.stage, value.error, value.traceback)
+                    raise RecordError(value.row, value.stage.value, value.error, value.traceback)
                 self._yielded += 1
                 self._held_bytes -= _size(value)
-                yield list(map(unship, value)) or None if type(value) is Parts else unship(value)
+                yield (
+                    unship(value) if isinstance(value, bytes) else list(map(unship, value)) or None
+                )
 
-    def _feed(self) -> None:
-        stage, flow = self._flow.stages["preprocess"], self._flow
+    def _put(self) -> None:
+        feed = self._feed
         room = self._fed - self._yielded < _AHEAD_RECORDS and self._held_bytes < _AHEAD_BYTES
-        while room and not self._exhausted and len(stage.queue) < stage.slots:
-            flow.records_to_come = self._fed  # All that is known of the input's length.
+        while room and not self._exhausted and feed.has_room:
+            feed.expected = before = self._fed  # All that is known of the input's length.
             rows, values, nbytes = [], [], 0
-            before = self._fed
-            for record in itertools.islice(self._source, flow.chunk_records()):
+            for record in itertools.islice(self._source, feed.chunk_records):
                 packed = pack(record)
                 if isinstance(packed, Broken):
-                    self._finished[self._fed] = Failure(self._fed, "input", packed.error)
+                    self._finished[self._fed] = Failure(self._fed, Stage.INPUT, packed.error)
                     room = False
                 else:
                     rows.append(self._fed)
@@ -86,22 +83,17 @@ class _Mapping:
                     break
             self._exhausted = self._fed == before
             if rows:
-                blank: list[Any] = [None] * len(rows)
-                held = self._pool.hold(Chunk(rows, blank, blank, blank, values))
-                stage.queue.append(
-                    Work(held, rows, range(len(rows)), os.getcwd(), len(rows), nbytes)
-                )
-        flow.more_is_coming = room and not self._exhausted
+                feed.put(rows, values, os.getcwd())
+        feed.expected = self._fed if room and not self._exhausted else 0
 
-    def _collect(self) -> None:
-        for _, _, done in self._session.step():
-            assert done is not None
-            self._finished |= {failure.row: failure for failure in done.failures}
-            if done.payload:
-                chunk = self._pool.open(done.payload).value
-                self._finished.update(zip(chunk.rows, chunk.values, strict=True))
-                self._held_bytes += sum(map(_size, chunk.values))
+    def _take(self) -> None:
+        for outcome in self._feed.take():
+            if isinstance(outcome, Failed):
+                self._finished |= {failure.row: failure for failure in outcome.failures}
+            elif isinstance(outcome, Returned):
+                self._finished.update(zip(outcome.rows, outcome.results, strict=True))
+                self._held_bytes += sum(map(_size, outcome.results))
 
 
-def _size(value: Any) -> int:
-    return sum(map(len, value)) if type(value) is Parts else len(value)
+def _size(value: bytes | Parts) -> int:
+    return len(value) if isinstance(value, bytes) else sum(map(len, value))

@@ -4,7 +4,6 @@ import contextlib
 import sqlite3
 import time
 from collections.abc import Callable, Iterable
-from typing import Any
 
 from msgspec.structs import replace
 
@@ -12,8 +11,10 @@ from pipeline.core.errors import UsageError
 from pipeline.core.settings import Settings
 from pipeline.core.summary import Summary
 from pipeline.definition.spec import JobSpec
+from pipeline.host.loop import Loop
 from pipeline.runs.run import Run
 from pipeline.runs.session import Session
+from pipeline.runs.sources.base import Place
 from pipeline.state.folder import StateFolder, explaining_disks
 from pipeline.state.ledger import Ledger, Request
 from pipeline.state.presence import Presence
@@ -25,22 +26,21 @@ def run_once(
     settings: Settings,
     spec: JobSpec,
     request: Request,
-    records: Iterable[Any] | None = None,
+    records: Iterable[object] | None = None,
     watch: Callable[[Run], None] = lambda run: None,
 ) -> Summary:
-    started = time.monotonic()
+    started, loop = time.monotonic(), Loop()
     with explaining_disks(settings.state_dir), contextlib.ExitStack() as stack:
         claims = stack.enter_context(contextlib.ExitStack())  # Released after the workers are gone.
-        session = stack.enter_context(Session(settings, spec))
+        session = stack.enter_context(Session(loop, settings, spec))
         state = StateFolder(settings.state_dir)
         ledger = claims.enter_context(contextlib.closing(Ledger(state)))
         session.start_server()
-        for _ in session.importing():
-            pass
+        loop.run(session.importing())
         presence = claims.enter_context(
             contextlib.closing(Presence(state, settings, session.info, "run"))
         )
-        session.supervise()
+        session.start_scheduler()
         session.announce()
 
         ledger.close_interrupted_runs(presence.target)
@@ -52,11 +52,13 @@ def run_once(
         request = replace(request, input=settings.input, given=settings.given)
         number = ledger.add("run", request)
         ledger.start(number, presence.target)
-        run = Run(session, ledger, presence, ledger.get(number), records)
+        run = Run(Place(session, ledger, presence), ledger.get(number), records)
         run.report.started = started
         try:
-            for _ in run.steps():
-                watch(run)
+            with contextlib.closing(run.steps()) as steps:
+                for seconds in steps:
+                    watch(run)
+                    loop.turn(seconds)
         except BaseException as error:
             status = (
                 getattr(error, "exit_status", 3) if isinstance(error, Exception) else INTERRUPTED

@@ -31,7 +31,7 @@ class Progress:
         self._shown_at, summary = now, run.summary
         text = (
             f"{summary.finished:,} of {summary.records:,} records"
-            if run.counted
+            if run.source.is_counted
             else "Reading the input"
         )
         if summary.failed:
@@ -42,7 +42,7 @@ class Progress:
             log.say(text)
             return
         self._bar = self._bar or _start_bar()
-        total = summary.records if run.counted else None
+        total = summary.records if run.source.is_counted else None
         self._bar.update(0, description=text, total=total, completed=summary.finished, refresh=True)
 
 

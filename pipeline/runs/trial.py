@@ -25,7 +25,9 @@ from pipeline.inputs.records import checked
 from pipeline.mongo.client import as_fatal, brief, connect, is_outage
 from pipeline.mongo.join import take_tallies
 from pipeline.pools.resources import local_resources
+from pipeline.protocol.messages import Store
 from pipeline.protocol.orders import Source
+from pipeline.protocol.stages import Stage, stages_of
 from pipeline.records.chunk import Parts
 from pipeline.records.codec import canonical
 from pipeline.records.identity import key_maker
@@ -83,7 +85,7 @@ class _Trial:
         self._job = job = loaded.instance()
         self._info = info = loaded.info(job)
         self._db: Any = None
-        if "setup_db" in info.hooks or ("lookup" in info.hooks and not info.writes_raw):
+        if info.needs_database:
             self._db = connect(stack.enter_context(mongo_settings(settings)), for_hooks=True)
             stack.callback(self._db.client.close)
             self._must("setup_db failed", lambda: job.setup_db(self._db))
@@ -110,7 +112,7 @@ class _Trial:
             "write": lambda value: self._storable(value, tried.key),
         }
         value = raw
-        for stage in ("input", *info.stages, "write"):
+        for stage in (Stage.INPUT, *stages_of(info.hooks), Stage.WRITE):
             started = time.perf_counter()
             try:
                 value = hooks[stage](value)
@@ -145,7 +147,7 @@ class _Trial:
             results = value if type(value) is Parts else [value]
             for number, result in enumerate(results):
                 part = (number, len(value)) if type(value) is Parts else None
-                sink_for(self._info, stores=True).encode(result, key, b"", part)
+                sink_for(self._info, Store()).encode(result, key, b"", part)
         return None
 
     def _load_model(self, settings: Settings, stack: contextlib.ExitStack) -> None:

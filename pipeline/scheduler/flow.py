@@ -1,219 +1,221 @@
-"""Moves work from queue to worker to queue, within the queues' bounds, and replays what is lost."""
+"""Moves work from queue to worker to queue, within the queues' bounds."""
 
 import itertools
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
 
-from pipeline.core.errors import CannotFinish, StoppedEarly
-from pipeline.policy import blame
+from pipeline.core.errors import PipelineError
+from pipeline.policy.blame import Replay
 from pipeline.policy.chunking import chunk_records, queue_fill
-from pipeline.policy.sizing import MOST_THREADS
 from pipeline.pools.pool import Pool
-from pipeline.protocol.messages import Died, Done, Drain, Failure, Task
-from pipeline.protocol.orders import Check, Identify, Prepare
-from pipeline.scheduler.stage import Stage, Work, Worker
+from pipeline.protocol.messages import Drain, Errand, Passed, Processed, Store, Task
+from pipeline.protocol.orders import Check, Order
+from pipeline.protocol.stages import Priority, Stage
+from pipeline.records.chunk import Chunk
+from pipeline.scheduler.crew import Crew, Work, Worker, WorkerState
+from pipeline.scheduler.feed import Feed, FeedState
+from pipeline.scheduler.outcomes import Ended, Failed, FailedBefore, Joined, Lost, Returned
+from pipeline.scheduler.takers import is_stuffed, taker
 
-_PREFETCH = 2  # Tasks at a single-threaded worker, so that it never waits for the next.
-_ORDER_DEATHS = {"killed": 1, "memory": 4, "crashed": 4, "hung": 12, "innocent": 0}
-_MOST_ORDER_DEATHS = 12
-
-
-class Outcome(NamedTuple):
-    stage: str
-    work: Work
-    done: Done | None  # None if the work's records must be read again.
+_FEWEST_CALLS_A_CHUNK = 8  # Fewer are not worth another worker's round trip.
+_BEFORE_INFER = Stage.INPUT, Stage.PREPROCESS, Stage.LOOKUP
 
 
 class Flow:
-    def __init__(
-        self, pool: Pool, stages: list[Stage], memory_bytes: int, call_seconds: float
-    ) -> None:
+    """It owns every piece of work: each is in one queue, or at one worker, until it is done.
+
+    A priority is held back only by its own full queue, so bulk work never blocks a call.
+    """
+
+    def __init__(self, pool: Pool, crews: list[Crew], memory_bytes: int, call_seconds: float):
         self._pool, self._memory_bytes, self._call_seconds = pool, memory_bytes, call_seconds
-        self.stages = {stage.name: stage for stage in stages}
-        self._next = {one.name: other for one, other in itertools.pairwise(stages)}
+        self.crews = {crew.stage: crew for crew in crews}
+        self.feeds: list[Feed] = []
+        self.fault: PipelineError | None = None  # It stops every feed.
+        self._next = {one.stage: other for one, other in itertools.pairwise(crews)}
         self._task_ids = itertools.count(1)
-        self._sent_items: dict[Worker, int] = {}
-        self.outcomes: list[Outcome] = []
-        self.records_to_come = 0  # Those that have yet to reach the preprocess queue.
-        self.more_is_coming = False
-        self.abandoned = False
 
-    @property
-    def has_work(self) -> bool:
-        return any(stage.has_work for stage in self.stages.values())
+    def work_of(self, feed: Feed) -> Iterator[Work]:
+        for crew in self.crews.values():
+            everything = itertools.chain(crew.under_way(), crew.queued())
+            yield from (work for work in everything if work.feed is feed)
 
-    def chunk_records(self) -> int:
-        preprocess = self.stages["preprocess"]
-        costs = {name: stage.cost for name, stage in self.stages.items() if name != "input"}
-        left = self.records_to_come + sum(len(work.pick) for work in preprocess.queue)
+    def has_room(self, feed: Feed) -> bool:
+        crews = self.crews[Stage.INPUT], self.crews[Stage.PREPROCESS]
+        first = crews[not isinstance(feed.destination, Store)]
+        return sum(work.feed is feed for work in first.queues[feed.priority]) < first.slots
+
+    def order(self, feed: Feed, order: Order) -> None:
+        folder = order.block.folder if isinstance(order, Check) else ""
+        self._enqueue(self.crews[Stage.INPUT], Work(feed, order, folder=folder))
+
+    def put(self, feed: Feed, rows: list[int], packed: Sequence[bytes | str], folder: str) -> None:
+        count, nbytes = len(rows), sum(map(len, packed))
+        chunk = Chunk(rows, [None] * count, [b""] * count, [None] * count, list(packed))
+        work = Work(feed, None, self._pool.hold(chunk), rows, range(count), folder, count, nbytes)
+        self._enqueue(self.crews[Stage.PREPROCESS], work)
+
+    def requeue(self, crew: Crew, work: Work) -> None:
+        if not work.is_unwanted_in(crew.stage):
+            crew.queues[work.priority].appendleft(work)
+
+    def let_go(self, feed: Feed) -> None:
+        """Drop what waits in the queues, if the feed no longer wants it."""
+        for crew in self.crews.values():
+            for queue in crew.queues.values():
+                wanted = [work for work in queue if not work.is_unwanted_in(crew.stage)]
+                queue.clear()
+                queue.extend(wanted)
+        if feed.state is FeedState.CANCELLED:
+            self.feeds.remove(feed)
+
+    def chunk_records(self, in_hand: int = 0) -> int:
+        preprocess = self.crews[Stage.PREPROCESS]
+        costs = {stage: crew.cost for stage, crew in self.crews.items() if stage is not Stage.INPUT}
+        left = in_hand + sum(feed.expected for feed in self.feeds)
+        left += sum(len(work.pick) for work in preprocess.queued())
+        inputs = self.crews[Stage.INPUT]
+        orders = (work.order for work in (*inputs.queued(), *inputs.under_way()))
+        left += sum(order.block.count for order in orders if isinstance(order, Check))
         return chunk_records(costs, left, preprocess.slots, self._call_seconds)
 
-    def queue_fill(self, stage: Stage) -> float:
-        if not stage.queue:
+    def queue_fill(self, crew: Crew, priority: Priority = Priority.BULK) -> float:
+        if not (queue := crew.queues[priority]):
             return 0.0
-        items, nbytes = sum(work.items for work in stage.queue), stage.queued_bytes
-        takers = 0 if stage.name == "preprocess" else stage.slots
-        return queue_fill(len(stage.queue), items, nbytes, takers, self._memory_bytes)
+        items, nbytes = sum(work.items for work in queue), sum(work.nbytes for work in queue)
+        takers = 0 if crew.stage is Stage.PREPROCESS else crew.slots
+        return queue_fill(len(queue), items, nbytes, takers, self._memory_bytes)
 
     def dispatch(self) -> None:
-        for stage in reversed(self.stages.values()):  # Later stages first, as that makes room.
-            following = self._next.get(stage.name)
-            while True:
-                stage.is_blocked = following is not None and self._is_full(following, stage)
-                if stage.is_blocked or not stage.queue or not (worker := self._taker(stage)):
-                    break
-                self._assign(worker, self._pop(stage))
-        if infer := self.stages.get("infer"):
-            self._tell_consumers(infer)
+        for crew in reversed(self.crews.values()):  # Later stages first, as that makes room.
+            while crew.has_queued and self._dispatch_one(crew):
+                pass
+            crew.is_blocked = self._is_blocked(crew, Priority.BULK)
+        if Stage.INFER in self.crews:
+            self._tell_consumers(self.crews[Stage.INFER])
 
-    def completed(self, worker: Worker, done: Done) -> None:
-        stage, work = worker.stage, worker.tasks.pop(done.task)
-        count = work.payload.block.count if isinstance(work.payload, Check) else len(work.pick)
-        if count:
-            stage.meter.tasks += 1
-            stage.meter.records += count
-            stage.meter.task_seconds += done.seconds
-        if work.pick and not work.isolated and stage.name != "infer":
-            # Smaller chunks would only make crowded cores more crowded.
-            seconds = done.seconds - done.seconds_without_core
-            stage.cost = stage.cost.plus(count, seconds, done.nbytes)
-        self.outcomes.append(Outcome(stage.name, work, done))
-        following = self._next.get(stage.name)
-        if done.rows and following and not self.abandoned:
-            if not done.items and "write" in self.stages:  # Only drops: no model is needed.
-                following = self.stages["write"]
-            pick = range(len(done.rows))
-            following.queue.append(
-                Work(done.payload, done.rows, pick, work.folder, done.items, done.nbytes)
+    def processed(self, crew: Crew, work: Work, report: Processed) -> None:
+        feed, passed = work.feed, report.passed
+        count = work.order.block.count if isinstance(work.order, Check) else len(work.pick)
+        if work.priority is not Priority.CALL:  # Their few records say nothing of the costs.
+            crew.meter.tasks += 1
+            crew.meter.records += count
+            crew.meter.task_seconds += report.seconds
+            if work.pick and not work.isolated and crew.stage is not Stage.INFER:
+                # Smaller chunks would only make crowded cores more crowded.
+                seconds = report.seconds - report.seconds_without_core
+                crew.cost = crew.cost.plus(count, seconds, passed.nbytes if passed else 0)
+        if report.failed_before:
+            feed.deliver(FailedBefore(report.failed_before))
+        if report.joins:
+            feed.deliver(Joined(report.joins))
+        if report.failures:
+            feed.deliver(Failed(report.failures))
+        for how, rows in report.ended.items():
+            feed.deliver(Ended(how, rows))
+        if passed:
+            self._pass_on(crew, work, passed)
+
+    def _pass_on(self, crew: Crew, work: Work, passed: Passed) -> None:
+        feed, rows = work.feed, passed.rows
+        # Dropped records alone need no model.
+        following = self._next.get(crew.stage) if passed.items else self.crews.get(Stage.WRITE)
+        if following and (
+            following.stage is not Stage.WRITE or isinstance(feed.destination, Store)
+        ):
+            pick, size = range(len(rows)), (passed.items, passed.nbytes)
+            self._enqueue(
+                following, Work(feed, None, passed.parcel, rows, pick, work.folder, *size)
             )
-            done.payload = None
+        else:
+            chunk = self._pool.open(passed.parcel)
+            feed.deliver(Lost(rows) if chunk is None else Returned(rows, chunk.values))
 
-    def lost(self, worker: Worker, task: int) -> None:
-        work = worker.tasks.pop(task)
-        if worker.device:
-            self._sent_items[worker] -= work.items
-        self.outcomes.append(Outcome(worker.stage.name, work, None))
+    def _enqueue(self, crew: Crew, work: Work) -> None:
+        if not work.is_unwanted_in(crew.stage):
+            crew.queues[work.priority].append(work)
+            if crew.stage is Stage.PREPROCESS and work.priority is not Priority.BULK:
+                crew.spare = 1
 
-    def died(self, worker: Worker, death: Died) -> None:
-        self._sent_items.pop(worker, None)
-        stage, tasks = worker.stage, worker.tasks
-        # A process that dies of its own doing outside any hook may have met a record all the same.
-        unexplained = not death.running and death.cause in ("crashed", "memory")
-        for task, work in reversed(tasks.items()) if not self.abandoned else ():
-            if stage.name == "input":
-                self._replay_order(stage, work, death, death.running.get(task))
+    def _dispatch_one(self, crew: Crew) -> bool:
+        following = self._next.get(crew.stage)
+        starved = not (following and following.has_queued)
+        for priority in crew.turns():
+            queue = crew.queues[priority]
+            writing = crew.stage is Stage.WRITE
+            work = next(
+                (w for w in queue if not writing or w.feed.state is not FeedState.HELD), None
+            )
+            if work is None or self._is_blocked(crew, priority):
                 continue
-            running = death.running.get(task, None if unexplained else [])
-            before = blame.Replay(work.pick, work.isolated, work.singly, work.strikes)
-            replays, guilty = blame.after_death(before, running, death.cause, death.alone)
-            stage.queue.extendleft(work.part(*replay) for replay in reversed(replays))
-            error = f"Its worker had to be replaced: {death.error}"
-            failures = [Failure(work.rows[at], stage.name, error, death.traceback) for at in guilty]
-            if failures:
-                self.outcomes.append(Outcome(stage.name, work, Done(0, failures=failures)))
-        tasks.clear()
+            if worker := taker(crew, work, starved, self._memory_bytes):
+                del queue[next(at for at, each in enumerate(queue) if each is work)]
+                crew.served(priority)
+                self._assign(worker, self._trimmed(crew, work))
+                return True
+            if work.isolated:  # It needs a worker to run dry.
+                break
+        return False
 
-    def _replay_order(
-        self, stage: Stage, work: Work, death: Died, running: list[int] | None
-    ) -> None:
-        work.strikes += _ORDER_DEATHS[death.cause]
-        if isinstance(order := work.payload, Identify) and death.cause in ("memory", "crashed"):
-            if work.singly and running:
-                order.broken[running[0]] = f"Its reader had to be replaced: {death.error}"
-                work.strikes = 0
-            work.isolated = work.singly = True
-        if work.strikes < _MOST_ORDER_DEATHS:
-            stage.queue.appendleft(work)
-            return
-        if isinstance(work.payload, Prepare):
-            raise CannotFinish(f"setup_db did not finish: {death.error}.\n{death.traceback}")
-        error = StoppedEarly(
-            f"Cannot read the input, as its reader keeps dying: {death.error}. Look for a lack "
-            "of memory or a damaged file, and run again: what is stored will be skipped.\n"
-            f"{death.traceback}"
-        )
-        self.outcomes.append(Outcome(stage.name, work, Done(0, answer=error)))
+    def _is_blocked(self, crew: Crew, priority: Priority) -> bool:
+        following = self._next.get(crew.stage)
+        if following is None:
+            return False
+        if crew.stage is not Stage.INPUT:
+            return self.queue_fill(following, priority) >= 1
+        # Blocks are large, so those on their way count too.
+        queue = crew.queues[priority]
+        coming = sum(isinstance(work.order, Check) for work in crew.under_way())
+        checking = bool(queue) and isinstance(queue[0].order, Check)
+        return checking and len(following.queues[priority]) + coming >= 2 + crew.slots
 
-    def _is_full(self, stage: Stage, before: Stage) -> bool:
-        if before.name == "input":  # Blocks are large, so those on their way count too.
-            checking = before.queue and isinstance(before.queue[0].payload, Check)
-            return bool(checking) and len(stage.queue) + before.under_way >= 2 + before.slots
-        return self.queue_fill(stage) >= 1
-
-    def _pop(self, stage: Stage) -> Work:
-        fresh = stage.name == "preprocess" and not stage.queue[0].isolated
-        size = self.chunk_records() if fresh else 0
-        work = stage.queue.popleft()
-        if 0 < size < len(work.pick):
-            size = -(-len(work.pick) // -(-len(work.pick) // size))  # Even slices leave no crumb.
-            stage.queue.appendleft(work.part(work.pick[size:], strikes=work.strikes))
-            return work.part(work.pick[:size], strikes=work.strikes)
-        return work
-
-    def _taker(self, stage: Stage) -> Worker | None:
-        """The worker that should get the stage's next work, if one can take it."""
-        ready = [
-            each
-            for each in stage.workers
-            if each.ready and not each.retiring and not each.is_isolated
-        ]
-        if stage.queue[0].isolated:
-            return next((worker for worker in ready if not worker.tasks), None)
-        if stage.name == "infer":
-            return min(filter(self._is_hungry, ready), key=self._seconds_of_work, default=None)
-        worker = min(ready, key=lambda each: len(each.tasks), default=None)
-        if worker is None:
-            return None
-        if stage.threaded:
-            share = min(MOST_THREADS, -(-stage.slots // stage.processes))
-            return worker if len(worker.tasks) < share and stage.under_way < stage.slots else None
-        # A slow task must not have another wait behind it while a different worker could take it.
-        quick = stage.cost.tasks_are_quick and len(ready) >= stage.slots
-        following = self._next.get(stage.name)
-        hurry = quick and not (following and following.queue)
-        return worker if len(worker.tasks) < (_PREFETCH if hurry else 1) else None
+    def _trimmed(self, crew: Crew, work: Work) -> Work:
+        """The part of the work to do now."""
+        replay = Replay(work.pick, work.isolated, work.singly, work.strikes)
+        if crew.stage is Stage.WRITE and (withdrawn := work.feed.withdrawn):
+            pick = [at for at in work.pick if work.rows[at] not in withdrawn]
+            return work.part(replay._replace(pick=pick)) if len(pick) < len(work.pick) else work
+        if crew.stage is not Stage.PREPROCESS or work.isolated:
+            return work
+        count = len(work.pick)
+        if work.priority is Priority.CALL:
+            size = max(_FEWEST_CALLS_A_CHUNK, -(-count // crew.slots))
+        else:
+            size = self.chunk_records(count)
+        if size >= count:
+            return work
+        size = -(-count // -(-count // size))  # Even slices leave no crumb.
+        self.requeue(crew, work.part(replay._replace(pick=work.pick[size:])))
+        return work.part(replay._replace(pick=work.pick[:size]))
 
     def _assign(self, worker: Worker, work: Work) -> None:
-        task = next(self._task_ids)
+        if not (work.order or work.pick):
+            return
+        task, feed = next(self._task_ids), work.feed
         worker.tasks[task] = work
+        worker.sent_items += work.items
+        if work.order:
+            self._pool.send(worker.handle, Errand(task, work.order, work.singly))
+            return
+        manner = feed.destination, feed.priority, work.isolated, work.singly
         self._pool.send(
-            worker.handle,
-            Task(
-                task, work.payload, work.pick, work.folder, work.isolated, work.singly, work.items
-            ),
-        )
-        if worker.device:
-            self._sent_items[worker] = self._sent_items.get(worker, 0) + work.items
-
-    def _is_hungry(self, consumer: Worker) -> bool:
-        on_the_way = self._sent_items.get(consumer, 0) - consumer.appetite.received
-        return not consumer.tasks or (
-            consumer.appetite.items > on_the_way and not self._is_stuffed(consumer)
+            worker.handle, Task(task, work.parcel, work.pick, work.folder, *manner, work.items)
         )
 
-    def _is_stuffed(self, consumer: Worker) -> bool:
-        allowed = self._memory_bytes // 8 // consumer.stage.slots
-        return (
-            len(consumer.tasks) >= 1024
-            or sum(work.nbytes for work in consumer.tasks.values()) >= allowed
-        )
-
-    @staticmethod
-    def _seconds_of_work(consumer: Worker) -> float:
-        report = consumer.appetite
-        held = sum(work.items for work in consumer.tasks.values())
-        return held * (report.busy_seconds + 1e-3) / (report.finished + 1)
-
-    def _tell_consumers(self, infer: Stage) -> None:
-        earlier = itertools.takewhile(lambda stage: stage is not infer, self.stages.values())
+    def _tell_consumers(self, infer: Crew) -> None:
+        queue = infer.queues[Priority.BULK]
+        if not (holding := [each for each in infer.workers if each.tasks or each.draining]):
+            return
+        earlier = [crew for crew in self.crews.values() if crew.stage in _BEFORE_INFER]
+        on_the_way = (work for crew in earlier for work in (*crew.queued(), *crew.under_way()))
         exhausted = not (
-            self.more_is_coming or infer.queue or any(stage.has_work for stage in earlier)
+            queue
+            or any(feed.expected for feed in self.feeds if feed.state is FeedState.OPEN)
+            or any(work.priority is Priority.BULK for work in on_the_way)
         )
-        isolated_next = bool(infer.queue) and infer.queue[0].isolated
-        for consumer in infer.workers:
-            waiting_is_futile = (
-                exhausted or isolated_next or consumer.retiring or self._is_stuffed(consumer)
-            )
-            draining = bool(consumer.tasks) and waiting_is_futile
-            if draining != consumer.draining:
+        isolating = any(each[0].isolated for each in infer.queues.values() if each)
+        for consumer in holding:
+            retiring = consumer.state is WorkerState.RETIRING
+            futile = exhausted or isolating or retiring or is_stuffed(consumer, self._memory_bytes)
+            if (draining := bool(consumer.tasks) and futile) != consumer.draining:
                 consumer.draining = draining
                 self._pool.send(consumer.handle, Drain(draining))

@@ -12,15 +12,20 @@ from pipeline.host.limits import Limit
 from pipeline.policy.budget import cpu_lanes
 from pipeline.pools.resources import Resources, first_batch, local_resources
 from pipeline.protocol.messages import Device
+from pipeline.protocol.stages import Stage
 
 _WORKER_BYTES = 96 * 2**20  # Until one has been measured.
 _THREADS = 4
+_SETTABLE = Stage.PREPROCESS, Stage.LOOKUP, Stage.WRITE
 
 
 class Plan(Struct, frozen=True):
     resources: Resources
     devices: list[Device]
-    slots: dict[str, Limit]  # How many tasks each stage but infer works on at once.
+    slots: dict[Stage, Limit]  # How many tasks each stage but infer works on at once.
+
+    def slots_of(self, stage: Stage) -> int:
+        return len(self.devices) if stage is Stage.INFER else self.slots[stage].value
 
 
 def make_plan(
@@ -39,12 +44,14 @@ def make_plan(
         _THREADS, "threads, enough to hide MongoDB's latency; more if they are all busy"
     )
     slots = {
-        "input": threads,
-        "preprocess": min(by_cores, by_memory, key=lambda limit: limit.value),
-        "lookup": threads,
-        "write": Limit(1, "a process, as write is not thread_safe") if serial_write else threads,
+        Stage.INPUT: threads,
+        Stage.PREPROCESS: min(by_cores, by_memory, key=lambda limit: limit.value),
+        Stage.LOOKUP: threads,
+        Stage.WRITE: Limit(1, "a process, as write is not thread_safe")
+        if serial_write
+        else threads,
     }
-    for stage in ("preprocess", "lookup", "write"):
+    for stage in _SETTABLE:
         if isinstance(chosen := getattr(settings.workers, stage), int):
             slots[stage] = Limit(chosen, f"set by workers.{stage}")
     return Plan(resources, devices, slots)
@@ -64,9 +71,9 @@ def explained_plan(settings: Settings, info: JobInfo | None) -> dict[str, Any]:
     needs_device = info is None or "infer" in info.hooks
     resources = local_resources(settings, needs_device=True)
     plan = make_plan(settings, resources, needs_device, bool(info and info.serial_write))
-    stages = ["preprocess", "lookup", "write"]
+    stages = list(_SETTABLE)
     if info and "lookup" not in info.hooks:
-        stages.remove("lookup")
+        stages.remove(Stage.LOOKUP)
     cores = max(1, resources.cores.value // max(1, len(plan.devices)))
     thread_safe = info is None or info.thread_safe
     return {

@@ -15,7 +15,7 @@ class Notifier:
         watchdog_seconds = int(os.environ.get("WATCHDOG_USEC", 0)) / 1e6
         self.beat_seconds = min(2.0, watchdog_seconds / 4 or 2.0)
         self._beat_at = 0.0
-        self._starting = True
+        self._starting, self._stopping = True, False
 
     def ready(self) -> None:
         self._starting = False
@@ -31,8 +31,9 @@ class Notifier:
         self._send(f"RELOADING=1\nMONOTONIC_USEC={time.monotonic_ns() // 1000}")
 
     def stopping(self) -> None:
-        self._starting = False
-        self._send("STOPPING=1")
+        if not self._stopping:
+            self._send("STOPPING=1")
+        self._starting, self._stopping = False, True
 
     def beat(self, status: str) -> None:
         """Called from the supervisor's own loop, so that the watchdog proves that it turns."""

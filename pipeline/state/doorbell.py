@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import select
 
 from pipeline.state.folder import StateFolder
 
@@ -14,13 +13,17 @@ class Doorbell:
         path = state.file(state.folder(_FOLDER) / name, fifo=True)
         # Open for writing too, or it would be readable for ever once a ringer has left.
         self.descriptor = os.open(path, os.O_RDWR | os.O_NONBLOCK)
+        self.has_rung = False
 
-    def wait(self, seconds: float) -> None:
-        poll = select.poll()
-        poll.register(self.descriptor, select.POLLIN)
-        if poll.poll(1000 * seconds):
-            with contextlib.suppress(BlockingIOError):
-                os.read(self.descriptor, 2**16)
+    def descriptors(self) -> list[int]:
+        return [self.descriptor]
+
+    def before_wait(self) -> float:
+        return float("inf")
+
+    def after_wait(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            self.has_rung |= bool(os.read(self.descriptor, 2**16))
 
     def close(self) -> None:
         os.close(self.descriptor)

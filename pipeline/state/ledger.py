@@ -13,49 +13,11 @@ from msgspec import Struct, field
 from pipeline.core.errors import UsageError
 from pipeline.core.settings import Given, InputSettings, JobSettings
 from pipeline.core.summary import Summary
-from pipeline.host.locks import Lock
 from pipeline.protocol.orders import Source
-from pipeline.state.folder import StateFolder, refuse_newer_format
+from pipeline.state.folder import StateFolder
+from pipeline.state.schema import migrate
 
-FORMAT = 1
 _FAR = 2**62  # Beyond any id or row, and within SQLite's integers.
-_SCHEMA = f"""
-BEGIN IMMEDIATE;
-CREATE TABLE runs (
-    id INTEGER PRIMARY KEY AUTOINCREMENT,
-    kind TEXT NOT NULL,
-    state TEXT NOT NULL,
-    request TEXT NOT NULL,
-    target TEXT,
-    created REAL NOT NULL,
-    started REAL,
-    finished REAL,
-    summary TEXT NOT NULL DEFAULT '{{}}',
-    error TEXT,
-    exit_status INTEGER,
-    strikes INTEGER NOT NULL DEFAULT 0
-);
-CREATE INDEX runs_by_state ON runs (state);
-CREATE TABLE failures (
-    run INTEGER NOT NULL,
-    row INTEGER NOT NULL,
-    target TEXT NOT NULL,
-    digest BLOB NOT NULL,
-    file TEXT NOT NULL,
-    line INTEGER NOT NULL,
-    key TEXT NOT NULL,
-    stage TEXT NOT NULL,
-    error TEXT NOT NULL,
-    traceback TEXT NOT NULL,
-    folder BLOB NOT NULL,
-    record BLOB,
-    PRIMARY KEY (run, row)
-);
-CREATE INDEX failures_by_key ON failures (target, digest);
-CREATE TABLE sources (target TEXT PRIMARY KEY, version TEXT NOT NULL, hash TEXT NOT NULL);
-PRAGMA user_version = {FORMAT};
-COMMIT;
-"""
 
 State = Literal["queued", "running", "done", "failed", "cancelled"]
 
@@ -102,19 +64,24 @@ class FailedRecord(Struct):
     traceback: str
     folder: bytes
     record: bytes | None  # None if it could not be read or has no key, so a retry cannot help.
+    fingerprint: bytes | None = None
+
+    @property
+    def place(self) -> str:
+        return f"{self.file} line {self.line}" if self.line else self.file
+
+
+_ENTRY_COLUMNS, _FAILURE_COLUMNS = (", ".join(k.__struct_fields__) for k in (Entry, FailedRecord))
 
 
 class Ledger:
+    """Any number of processes may have it open. Every change is on disk when its method returns."""
+
     def __init__(self, state: StateFolder) -> None:
         self.state = state
         path = state.file(state.path / "ledger.sqlite")
         self._db = sqlite3.connect(path, timeout=60, isolation_level=None, check_same_thread=False)
-        if self._format() == 0:
-            with contextlib.closing(Lock(state.file(state.path / "ledger.lock"))) as lock:
-                lock.acquire(wait=True)
-                if self._format() == 0:
-                    self._db.executescript(f"PRAGMA journal_mode = WAL; {_SCHEMA}")
-        refuse_newer_format(path, self._format(), FORMAT)
+        migrate(self._db, state, path)
         self._db.executescript("PRAGMA synchronous = FULL; PRAGMA journal_size_limit = 4194304")
 
     def close(self) -> None:
@@ -135,7 +102,7 @@ class Ledger:
 
     def entries(self, where: str = "TRUE", *values: Any, newest: int = -1) -> list[Entry]:
         """Oldest first."""
-        query = f"SELECT * FROM runs WHERE {where} ORDER BY id DESC LIMIT ?"
+        query = f"SELECT {_ENTRY_COLUMNS} FROM runs WHERE {where} ORDER BY id DESC LIMIT ?"
         return [_entry(row) for row in self._db.execute(query, (*values, newest))][::-1]
 
     def state_of(self, id: int) -> State | None:
@@ -231,12 +198,13 @@ class Ledger:
                 )
                 values = msgspec.structs.astuple(failure)
                 marks = ", ".join("?" * len(values))
-                self._db.execute(f"INSERT OR REPLACE INTO failures VALUES ({marks})", values)
+                query = f"INSERT OR REPLACE INTO failures ({_FAILURE_COLUMNS}) VALUES ({marks})"
+                self._db.execute(query, values)
 
     def failures(self, run: int | None = None, target: str | None = None) -> Iterator[FailedRecord]:
         """The open failures of a run, of a target, or of both."""
         query = (
-            "SELECT * FROM failures WHERE (run, row) > (?, ?) AND run <= ? "
+            f"SELECT {_FAILURE_COLUMNS} FROM failures WHERE (run, row) > (?, ?) AND run <= ? "
             "AND target = coalesce(?, target) ORDER BY run, row LIMIT 16"
         )
         after, last_run = (run or 0, -_FAR), _FAR if run is None else run
@@ -245,18 +213,24 @@ class Ledger:
             yield from (FailedRecord(*row) for row in page)
             after = page[-1][:2]
 
-    def failed_digests(self, target: str) -> set[bytes]:
-        rows = self._db.execute("SELECT digest FROM failures WHERE target = ?", (target,))
-        return {digest for (digest,) in rows}
+    def has_failures(self, target: str) -> bool:
+        query = "SELECT 1 FROM failures WHERE target = ? LIMIT 1"
+        return self._db.execute(query, (target,)).fetchone() is not None
+
+    def failed_among(self, target: str, digests: list[bytes]) -> dict[bytes, bytes | None]:
+        """Those with an open failure, and the fingerprint with which each failed."""
+        marks = ", ".join("?" * len(digests))
+        query = f"SELECT digest, fingerprint FROM failures WHERE target = ? AND digest IN ({marks})"
+        return dict(self._db.execute(query, (target, *digests)).fetchall())
 
     def count_failures(self) -> int:
         return self._db.execute("SELECT count(*) FROM failures").fetchone()[0]  # type: ignore[no-any-return]
 
-    def close_failures(self, target: str, digests: Iterable[bytes], except_of: int = 0) -> None:
+    def close_failures(self, target: str, digests: Iterable[bytes]) -> None:
         with self._transaction():
             self._db.executemany(
-                "DELETE FROM failures WHERE target = ? AND digest = ? AND run != ?",
-                ((target, digest, except_of) for digest in digests),
+                "DELETE FROM failures WHERE target = ? AND digest = ?",
+                ((target, digest) for digest in digests),
             )
 
     def renew_failures(self, target: str, newer: Iterable[tuple[Any, ...]]) -> None:
@@ -292,9 +266,18 @@ class Ledger:
                 "AND finished < (SELECT max(finished) FROM runs) AND finished IS NOT :success",
                 values | {"success": self.last_success()},
             )
+            self._db.execute(
+                "DELETE FROM notes WHERE name = 'history' AND owner NOT IN (SELECT id || '' FROM runs)"
+            )
 
-    def _format(self) -> int:
-        return self._db.execute("PRAGMA user_version").fetchone()[0]  # type: ignore[no-any-return]
+    def note(self, owner: str, name: str) -> bytes | None:
+        query = "SELECT value FROM notes WHERE owner = ? AND name = ?"
+        row = self._db.execute(query, (owner, name)).fetchone()
+        return row[0] if row else None
+
+    def set_note(self, owner: str, name: str, value: bytes | None) -> None:
+        """The owner is a target, or a run's id."""
+        self._db.execute("INSERT OR REPLACE INTO notes VALUES (?, ?, ?)", (owner, name, value))
 
     def _change(self, id: int, **columns: Any) -> bool:
         assignments = ", ".join(f"{name} = ?" for name in columns)

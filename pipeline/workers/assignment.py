@@ -2,7 +2,6 @@
 
 import operator
 import threading
-import time
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, repeat
 from typing import Any
@@ -15,7 +14,8 @@ from pipeline.definition.snapshots import snapshot
 from pipeline.host import arena
 from pipeline.host.board import mark
 from pipeline.mongo.documents import Part
-from pipeline.protocol.messages import Done, Failure, Task
+from pipeline.protocol.messages import Ending, Failure, Passed, Payload, Processed, Store, Task
+from pipeline.protocol.stages import Stage
 from pipeline.records.chunk import Chunk, Parts, compact
 from pipeline.workers.context import Context
 from pipeline.workers.sinks import sink_for
@@ -23,24 +23,29 @@ from pipeline.workers.sinks import sink_for
 _TAKEN: Any = object()
 
 
+def payload_of(task: Task) -> Payload:
+    assert isinstance(task.parcel, Payload)
+    return task.parcel
+
+
 class Assignment:
     """Positions count items; indices count records. They differ only where there are parts."""
 
     def __init__(self, context: Context, task: Task, opened: arena.Opened | None = None) -> None:
         self._context, self.task = context, task
-        self._started = time.monotonic()
         context.board.slot.show([mark(task.id)])
-        self._opened = opened or arena.Opened(context.arena, task.payload)
+        self._opened = opened or arena.Opened(context.arena, payload_of(task))
         self.chunk: Chunk = self._opened.value.pick(task.pick)
         if not opened:
             self._opened.value = None
         self.packer = arena.Packer(context.arena, task.slab, self._opened)
         self._first_mark = mark(task.id, 0)
-        self._sink = sink_for(context.info, context.role.stores)
+        self._sink = sink_for(context.info, task.destination)
+        self._stores = isinstance(task.destination, Store)
         self._failures: dict[int, Failure] = {}
         self._spare: tuple[arena.Opened, list[Any]] | None = None
         self._sparing = threading.Lock()
-        self.counts: dict[str, int] = {}
+        self._ended: dict[Ending, Sequence[int]] = {}
         self.set_values(self.chunk.values)
 
     def set_values(self, values: list[Any]) -> None:
@@ -81,7 +86,7 @@ class Assignment:
         if any(map(operator.is_, taken, repeat(_TAKEN))):
             with self._sparing:
                 if self._spare is None:
-                    opened = arena.Opened(self._context.arena, self.task.payload)
+                    opened = arena.Opened(self._context.arena, payload_of(self.task))
                     self._spare = opened, _flat(opened.value.pick(self.task.pick).values)
             taken = [unship(dump_items(self._spare[1][at])) for at in positions]
         return taken
@@ -115,13 +120,13 @@ class Assignment:
             key, fingerprint = chunk.keys[index], chunk.fingerprints[index]
             self.results[position] = self._sink.encode(result, key, fingerprint, part)
         except Exception as error:
-            self.fail(position, error, "write" if self._context.role.stores else None)
+            self.fail(position, error, Stage.WRITE if self._stores else None)
 
-    def fail(self, position: int, error: BaseException, stage: str | None = None) -> None:
+    def fail(self, position: int, error: BaseException, stage: Stage | None = None) -> None:
         self.fail_record(self.owners[position], describe(error), user_traceback(error), stage)
 
     def fail_record(
-        self, index: int, error: str, traceback: str = "", stage: str | None = None
+        self, index: int, error: str, traceback: str = "", stage: Stage | None = None
     ) -> None:
         failure = Failure(
             self.chunk.rows[index], stage or self._context.role.stage, error, traceback
@@ -136,10 +141,9 @@ class Assignment:
         everyone = range(len(self.chunk.rows))
         return [at for at in everyone if at not in self._failures] if self._failures else everyone
 
-    def send_on(self) -> Done:
+    def send_on(self) -> Processed:
         """Put the results where the next stage finds them."""
-        context = self._context
-        context.board.slot.show([mark(self.task.id)])
+        self._context.board.slot.show([mark(self.task.id)])
         output = self._output()
         try:
             payload = self.packer.put(output)
@@ -156,24 +160,20 @@ class Assignment:
             len(_flat(output.values) if self._sizes else output.rows),
         )
         del output
-        done = self.end_here()
-        if rows:
-            done.payload, done.rows, done.items, done.nbytes = payload, rows, items, payload.nbytes
-        return done
+        return self.end_here(Passed(payload, rows, items, payload.nbytes) if rows else None)
 
-    def end_here(self) -> Done:
+    def end(self, how: Ending, indices: Iterable[int]) -> None:
+        if rows := [self.chunk.rows[index] for index in indices]:
+            self._ended[how] = compact(rows)
+
+    def end_here(self, passed: Passed | None = None) -> Processed:
         self.items.clear()
         self.results.clear()
         if self._spare:
             self._spare[1].clear()
             self._spare[0].close()
         self._opened.close()
-        return Done(
-            self.task.id,
-            failures=list(self._failures.values()),
-            counts=self.counts,
-            seconds=time.monotonic() - self._started,
-        )
+        return Processed(self.task.id, passed, self._ended, list(self._failures.values()))
 
     def _with_values(self, values: list[Any]) -> Chunk:
         if self._sizes:
@@ -185,12 +185,12 @@ class Assignment:
 
     def _output(self) -> Chunk:
         chunk, leaving = self._with_values(self.results), set(self._failures)
-        if self._sizes and self._context.role.stores:
+        if self._sizes and self._stores:
             # A drop goes on only if it has documents to remove.
             ended = {
                 at for at, size in enumerate(self._sizes) if size == 0 and not chunk.stored[at]
             }
-            self.counts = {"dropped": len(ended - leaving)}
+            self.end(Ending.DROPPED, sorted(ended - leaving))
             leaving |= ended
         staying = (at for at in range(len(chunk.rows)) if at not in leaving)
         return chunk.pick(list(staying)) if leaving else chunk

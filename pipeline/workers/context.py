@@ -2,11 +2,14 @@
 
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any, NoReturn
+from typing import NoReturn
+
+from msgspec.structs import replace
 
 from pipeline.core.errors import PipelineError, StoppedEarly, describe, user_traceback
 from pipeline.definition.job import Job
@@ -15,7 +18,19 @@ from pipeline.host.channel import WorkerEnd
 from pipeline.host.processes import seconds_kept_waiting
 from pipeline.mongo.client import as_fatal
 from pipeline.policy.sizing import MOST_THREADS
-from pipeline.protocol.messages import Done, Fatal, Notice, Role, Task
+from pipeline.protocol.messages import (
+    Answered,
+    Errand,
+    Fatal,
+    Instruction,
+    Notice,
+    Poisoned,
+    Processed,
+    Role,
+    Task,
+    Unusable,
+)
+from pipeline.protocol.stages import stages_of
 
 
 class Context:
@@ -27,7 +42,7 @@ class Context:
 
     @cached_property
     def is_last_before_write(self) -> bool:
-        return self.role.stage == self.info.stages[-1]
+        return self.role.stage is stages_of(self.info.hooks)[-1]
 
     def notice(self, text: str, topic: str = "") -> None:
         """Tell the user, once for each topic."""
@@ -52,7 +67,7 @@ class Context:
     def give_up(self, error: PipelineError) -> NoReturn:
         self.last_words(Fatal(error))
 
-    def last_words(self, message: Any) -> NoReturn:
+    def last_words(self, message: Fatal | Poisoned | Unusable) -> NoReturn:
         try:
             self.channel.send(message)
         finally:
@@ -66,8 +81,8 @@ class Context:
         threading.Thread(target=guarded, daemon=True).start()
 
 
-class Stage:
-    """Answers each task with `handle`. The supervisor decides how many are under way at once."""
+class Handler:
+    """Answers each task with `handle`. The scheduler decides how many are under way at once."""
 
     threaded = True
 
@@ -75,19 +90,26 @@ class Stage:
         self.context, self.job, self.info = context, context.job, context.info
         self._threads = ThreadPoolExecutor(MOST_THREADS)
 
-    def accept(self, message: Any) -> None:
+    def accept(self, message: Instruction) -> None:
+        assert isinstance(message, Task | Errand)
         if self.threaded:
             self._threads.submit(self._answer, message)
         else:
             self._answer(message)
 
-    def handle(self, task: Task) -> Done:
+    def handle(self, task: Task) -> Processed:
         raise NotImplementedError
 
-    def _answer(self, task: Task) -> None:
+    def carry_out(self, errand: Errand) -> Processed | Answered:
+        raise NotImplementedError
+
+    def _answer(self, task: Task | Errand) -> None:
         with self.context.fatal_errors():
-            waited = seconds_kept_waiting()
-            done = self.handle(task)
-            done.seconds_without_core = min(done.seconds, seconds_kept_waiting() - waited)
+            started, waited = time.monotonic(), seconds_kept_waiting()
+            report = self.handle(task) if isinstance(task, Task) else self.carry_out(task)
+            if isinstance(report, Processed):
+                seconds = time.monotonic() - started
+                without_core = min(seconds, seconds_kept_waiting() - waited)
+                report = replace(report, seconds=seconds, seconds_without_core=without_core)
             self.context.board.slot.clear()
-            self.context.channel.send(done)
+            self.context.channel.send(report)

@@ -10,7 +10,7 @@ from typing import TypeVar
 from pymongo import errors
 
 from pipeline.mongo.client import Db, brief, connect, durable, is_outage
-from pipeline.protocol.messages import Waiting
+from pipeline.protocol.messages import Resumed, Waiting
 from pipeline.workers.context import Context
 
 T = TypeVar("T")
@@ -73,10 +73,10 @@ class Database:
                     while not self._answers():
                         send(waiting)
                         time.sleep(pause)
-                    send(Waiting(thread))
+                    send(Resumed(thread))
         finally:
             if pause:
-                send(Waiting(thread))
+                send(Resumed(thread))
 
     def hook(self, call: Callable[[], T]) -> T:
         """`with_retries`, for the user's code."""

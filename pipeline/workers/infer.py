@@ -11,16 +11,16 @@ from collections.abc import Sequence
 from functools import partial
 from itertools import chain, groupby, islice, repeat
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pipeline.core.errors import describe, user_traceback
 from pipeline.mongo.client import as_fatal
 from pipeline.policy.batching import Batch, Entry, Window
 from pipeline.policy.blame import split
-from pipeline.protocol.messages import Cores, Credit, Drain, Poisoned, Task
+from pipeline.protocol.messages import Cores, Credit, Drain, Instruction, Poisoned, Task
 from pipeline.workers.assignment import Assignment
 from pipeline.workers.attempts import Attempts, one_each
-from pipeline.workers.context import Context, Stage
+from pipeline.workers.context import Context, Handler
 from pipeline.workers.model import Model
 from pipeline.workers.pace import Pace
 from pipeline.workers.runtimes import faults
@@ -43,7 +43,7 @@ class Fault(NamedTuple):
     out_of_memory: bool
 
 
-class Infer(Stage):
+class Infer(Handler):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._model = Model(context)
@@ -59,7 +59,7 @@ class Infer(Stage):
         self._lanes = self._running = self._received = self._held = self._finished = 0
         self._draining = self._exclusive = False
         self._busy_seconds = self._busy_at = self._reported_at = 0.0
-        self._reported = Credit(0, 0, 0.0, 0, 0.0, 0, 0)
+        self._reported = Credit()
         self._free_bytes = 0
 
         sys.setswitchinterval(0.001)  # A lane that the device has answered should not wait long.
@@ -67,7 +67,7 @@ class Infer(Stage):
         with self._changed:
             self._report()
 
-    def accept(self, message: Any) -> None:
+    def accept(self, message: Instruction) -> None:
         if isinstance(message, Task):
             self._arrivals.put(message)
             return

@@ -1,59 +1,64 @@
-"""The input stage: stages the records, identifies them, and sends on those that need work."""
+"""The input stage: stages the records, identifies them, and has them checked."""
 
-import contextlib
-import operator
-import time
-from itertools import compress, count
+import os
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import assert_never
 
 from msgspec.structs import replace
 
-from pipeline.core.errors import CannotFinish, InputError, describe, user_traceback
-from pipeline.host import arena
+from pipeline.core.errors import CannotFinish, UsageError, describe, user_traceback
 from pipeline.host.board import mark
 from pipeline.inputs import staging
-from pipeline.inputs.duplicates import Duplicates, Marks
+from pipeline.inputs.duplicates import mark_duplicates
 from pipeline.inputs.files import read_records
 from pipeline.inputs.identify import ascending_span, index_of, one_by_one
+from pipeline.inputs.records import Numbered
 from pipeline.mongo import progress
-from pipeline.mongo.bulk import Bulk
 from pipeline.mongo.client import as_fatal
-from pipeline.protocol.messages import Done, Failure, Task
-from pipeline.protocol.orders import Block, Check, Deduplicate, Identify, Prepare, Read, Survey
-from pipeline.records.chunk import Chunk, compact
-from pipeline.records.identity import fingerprint, stand_ins
-from pipeline.workers.context import Context, Stage
+from pipeline.protocol import orders
+from pipeline.protocol.messages import Answered, Errand, Processed, Staged
+from pipeline.protocol.orders import Answer, Block, Question, Survey
+from pipeline.records.codec import decode_record
+from pipeline.workers.check import Checker, open_ledger
+from pipeline.workers.context import Context, Handler
 from pipeline.workers.database import Database
 
 
-class Input(Stage):
+class Input(Handler):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._database = Database(context)
+        self._checker = Checker(context, self._database)
 
-    def handle(self, task: Task) -> Done:
-        order, started = task.payload, time.monotonic()
-        done = Done(task.id)
-        match order:
-            case Prepare():
-                done.answer = self._prepare(order, task)
-            case Read():
-                done.answer = self._read(order, task)
-            case Identify():
-                done.answer = self._identify(order, task)
-            case Deduplicate():
-                done.answer = self._deduplicate(order)
-            case Check():
-                done = self._check(order, task)
-        done.seconds = time.monotonic() - started
-        return done
+    def carry_out(self, errand: Errand) -> Processed | Answered:
+        if isinstance(errand.order, orders.Check):
+            return self._checker.check(errand.order, errand)
+        try:
+            return Answered(errand.id, self._answer_to(errand.order, errand))
+        except UsageError as error:  # It ends this input, not the workers.
+            return Answered(errand.id, orders.Refused(error))
 
-    def _prepare(self, order: Prepare, task: Task) -> Survey:
+    def _answer_to(self, question: Question, errand: Errand) -> Answer:
+        match question:
+            case orders.Prepare():
+                return self._prepare(question, errand)
+            case orders.Read():
+                return self._read(question, errand)
+            case orders.Recall():
+                return self._recall(question, errand)
+            case orders.Identify():
+                return self._identify(question, errand)
+            case orders.Deduplicate():
+                return orders.Replaced(mark_duplicates(question.blocks, question.begun))
+            case _:
+                assert_never(question)
+
+    def _prepare(self, order: orders.Prepare, errand: Errand) -> Survey:
         database = self._database
 
         def set_up() -> None:
-            self.context.board.slot.show([mark(task.id)])
+            self.context.board.slot.show([mark(errand.id)])
             self.job.setup_db(database.for_hooks)
 
         if order.setup and "setup_db" in self.info.hooks:
@@ -69,106 +74,44 @@ class Input(Stage):
             return Survey(True, False, b"")
         return database.with_retries(lambda: progress.survey(database.own, self.info))
 
-    def _read(self, order: Read, task: Task) -> list[Block] | InputError:
-        stager = staging.Stager(
-            Path(order.scratch, f"records-{task.id}"), self.context.channel.send
+    def _read(self, order: orders.Read, errand: Errand) -> orders.ReadThrough:
+        limit, notice = self.context.settings.limits.record_bytes, self.context.notice
+        files = (
+            (source.name, source.folder, read_records(source, order.settings, limit, notice))
+            for source in order.sources
         )
-        limit = self.context.settings.limits.record_bytes
-        try:
-            for source in order.sources:
-                records = read_records(source, order.settings, limit, self.context.notice)
-                stager.add(source.name, source.folder, records)
-        except InputError as error:
-            return error  # It ends this input, not the workers.
-        return stager.finish()
+        return self._stage(files, order.scratch, errand)
 
-    def _identify(self, order: Identify, task: Task) -> Block:
+    def _recall(self, order: orders.Recall, errand: Errand) -> orders.ReadThrough:
+        with open_ledger(self.context) as ledger:
+            records = (
+                (each.file, os.fsdecode(each.folder), [(each.line, decode_record(each.record))])
+                for each in ledger.failures(order.run, order.target)
+                if each.record is not None
+            )
+            return self._stage(records, order.scratch, errand)
+
+    def _stage(
+        self, files: Iterable[tuple[str, str, Iterable[Numbered]]], scratch: str, errand: Errand
+    ) -> orders.ReadThrough:
+        send, file = self.context.channel.send, Path(scratch, f"records-{errand.id}")
+        stager = staging.Stager(file, lambda block: send(Staged(errand.id, block)))
+        for name, folder, records in files:
+            stager.add(name, folder, records)
+        stager.finish()
+        return orders.ReadThrough()
+
+    def _identify(self, order: orders.Identify, errand: Errand) -> Block:
         block, limit = order.block, self.context.settings.limits.record_bytes
         records, slot = staging.load_records(block).records, self.context.board.slot
-        if task.singly:
-            index = one_by_one(
-                records, self.info, limit, order.broken, lambda at: slot.show_one(mark(task.id, at))
-            )
+
+        def show(at: int) -> None:
+            slot.show_one(mark(errand.id, at))
+
+        if errand.singly:
+            index = one_by_one(records, self.info, limit, order.broken, show)
         else:
             index = index_of(records, self.info, limit)
-        block.index, block.span = staging.save_index(block, index), ascending_span(index.keys)
-        return block
-
-    def _deduplicate(self, order: Deduplicate) -> dict[int, bytes]:
-        staged_file = order.blocks[0].records.file
-        duplicates = Duplicates(str(Path(staged_file).parent))
-        watched: dict[int, bytes] = {}
-        with contextlib.closing(Marks(staged_file)) as marks:
-            for block in order.blocks:
-                index = staging.load_index(block)
-                rows: Any = range(block.first_row, block.first_row + block.count)
-                keys = index.keys
-                if order.watched:
-                    pairs = zip(rows, map(index.digest, range(block.count)), strict=True)
-                    watched |= {row: digest for row, digest in pairs if digest in order.watched}
-                if index.errors:
-                    keyed = [at for at in range(block.count) if at not in index.errors]
-                    rows, keys = [rows[at] for at in keyed], [keys[at] for at in keyed]
-                for row in duplicates.add(stand_ins(keys), rows):
-                    marks.set(row)
-            for row in duplicates.finish():
-                marks.set(row)
-            return {row: each for row, each in watched.items() if marks.read(row, 1) == b"\0"}
-
-    def _check(self, order: Check, task: Task) -> Done:
-        block, database = order.block, self._database
-        index = staging.load_index(block)
-        fingerprints = _mixed(order.survey.generation + self.info.hidden_state, index.fingerprints)
-        rows = list(range(block.first_row, block.first_row + block.count))
-        chunk = Chunk(
-            rows, index.keys, fingerprints, [None] * block.count, list(range(block.count))
+        return replace(
+            block, index=staging.save_index(block, index), span=ascending_span(index.keys)
         )
-        done = Done(task.id)
-        if order.rows is not None:
-            chunk = chunk.pick([row - block.first_row for row in order.rows])
-        else:
-            with contextlib.closing(Marks(block.records.file)) as marks:
-                replaced = marks.read(block.first_row, block.count)
-            done.counts["duplicate"] = replaced.count(1)
-            done.failures = [
-                Failure(rows[at], "input", error) for at, error in index.errors.items()
-            ]
-            if done.failures or done.counts["duplicate"]:
-                chunk = chunk.pick(
-                    [at for at in chunk.values if not replaced[at] and at not in index.errors]
-                )
-
-        found = self._find(order.survey, chunk.keys, chunk.fingerprints)
-        if self.info.hidden_state and not all(found.unchanged):
-            # Results from before the hidden state was fingerprinted are taken to be of this one.
-            former = _mixed(order.survey.generation, [index.fingerprints[n] for n in chunk.values])
-            kept = self._find(order.survey, chunk.keys, former).unchanged
-            stale = replace(chunk, stored=found.stored).pick(list(compress(count(), kept)))
-            bulk = Bulk(progress.marks_collection(database.own, self.info), database.with_retries)
-            progress.refresh(bulk, self.info, stale)
-            found.unchanged = list(map(operator.or_, found.unchanged, kept))
-        chunk.stored = found.stored
-        if not order.force and any(found.unchanged):
-            done.counts["unchanged"] = sum(found.unchanged)
-            chunk = chunk.pick([at for at, same in enumerate(found.unchanged) if not same])
-        if chunk.rows:
-            records = staging.load_records(block).records
-            whole = len(chunk.values) == block.count
-            chunk.values = records if whole else [records[at] for at in chunk.values]
-            done.payload = arena.put(self.context.arena, task.slab, chunk)
-            done.rows, done.items, done.nbytes = (
-                compact(chunk.rows),
-                len(chunk.rows),
-                done.payload.nbytes,
-            )
-        return done
-
-    def _find(self, survey: Survey, keys: list[Any], fingerprints: list[bytes]) -> progress.Found:
-        database = self._database
-        return database.with_retries(
-            lambda: progress.find(database.own, self.info, survey, keys, fingerprints)
-        )
-
-
-def _mixed(more: bytes, fingerprints: list[bytes]) -> list[bytes]:
-    return [fingerprint(more + each) for each in fingerprints] if more else fingerprints

@@ -3,21 +3,23 @@
 from collections.abc import Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
 from pipeline.mongo.join import take_tallies
-from pipeline.protocol.messages import Done, Task
+from pipeline.protocol.messages import Processed, Task
 from pipeline.workers.assignment import Assignment
 from pipeline.workers.attempts import Attempts, one_each
-from pipeline.workers.context import Context, Stage
+from pipeline.workers.context import Context, Handler
 from pipeline.workers.database import Database
 
 
-class Lookup(Stage):
+class Lookup(Handler):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._database = Database(context)
         self._attempts = Attempts(context)
 
-    def handle(self, task: Task) -> Done:
+    def handle(self, task: Task) -> Processed:
         assignment = Assignment(self.context, task)
         slot = self.context.board.slot
 
@@ -34,6 +36,4 @@ class Lookup(Stage):
             assignment.fail,
             task.singly,
         )
-        done = assignment.send_on()
-        done.joins = take_tallies()
-        return done
+        return replace(assignment.send_on(), joins=take_tallies())

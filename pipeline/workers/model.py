@@ -7,7 +7,7 @@ import time
 from pipeline.core.errors import CannotFinish, PipelineError, describe, user_traceback
 from pipeline.core.log import size
 from pipeline.host import gpus
-from pipeline.protocol.messages import Unusable, Waiting
+from pipeline.protocol.messages import Resumed, Unusable, Waiting
 from pipeline.workers.context import Context
 from pipeline.workers.runtimes import faults
 from pipeline.workers.runtimes.base import Runtime
@@ -65,7 +65,7 @@ class Model:
                 return
 
     def stop_waiting(self) -> None:
-        self._context.channel.send(Waiting(_ANY_LANE))
+        self._context.channel.send(Resumed(_ANY_LANE))
 
     def _our_bytes(self) -> int:
         """Of this consumer, of its siblings on the device, and of what their models started."""

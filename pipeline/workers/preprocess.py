@@ -12,12 +12,12 @@ from pipeline.host.board import FIRST_MARK, mark
 from pipeline.inputs.records import parse, parse_all
 from pipeline.inputs.staging import unpacked
 from pipeline.mongo.client import as_fatal
-from pipeline.protocol.messages import Done, Task
+from pipeline.protocol.messages import Processed, Task
 from pipeline.records.chunk import Parts
 from pipeline.records.plain import all_are
-from pipeline.workers.assignment import Assignment
+from pipeline.workers.assignment import Assignment, payload_of
 from pipeline.workers.attempts import Attempts, one_each
-from pipeline.workers.context import Context, Stage
+from pipeline.workers.context import Context, Handler
 
 _NICENESS = 5
 
@@ -31,7 +31,7 @@ def as_value(returned: Any, keep: Keeper = copied) -> Any:
     return snapshot(returned, keep)
 
 
-class Preprocess(Stage):
+class Preprocess(Handler):
     threaded = False
 
     def __init__(self, context: Context) -> None:
@@ -43,9 +43,9 @@ class Preprocess(Stage):
         # The pool has work in hand; a stage that feeds a device or MongoDB should not wait for it.
         os.nice(_NICENESS)
 
-    def handle(self, task: Task) -> Done:
+    def handle(self, task: Task) -> Processed:
         self.job._folder = task.folder
-        assignment = Assignment(self.context, task, self._open_block(task.payload))
+        assignment = Assignment(self.context, task, self._open_block(payload_of(task)))
         batched = "preprocess_batch" in self.info.hooks
         assignment.set_values((self._in_batches if batched else self._singly)(assignment))
         assignment.keep(range(len(assignment.items)), assignment.items)

@@ -13,7 +13,7 @@ from pipeline.core.errors import PipelineError
 from pipeline.definition.loading import LoadedJob
 from pipeline.host.channel import WorkerEnd
 from pipeline.host.processes import REQUEST
-from pipeline.protocol.messages import Described, Fatal
+from pipeline.protocol.messages import Born, Described, Fatal
 from pipeline.workers.runtimes.frameworks import tensorflow_has_started
 from pipeline.workers.worker import Descriptors, serve, settle_in
 
@@ -50,7 +50,7 @@ def main() -> None:
             serve(child, loaded)
         # The child says this too: either of us may be frozen or killed before it can.
         with contextlib.closing(WorkerEnd(child.channel)) as childs, contextlib.suppress(OSError):
-            childs.send(pid)
+            childs.send(Born(pid))
         os.close(child.lifeline)
         os.close(child.board)
 

@@ -9,25 +9,27 @@ from typing import NamedTuple, NoReturn
 
 from setproctitle import setproctitle
 
+from pipeline.core import log
 from pipeline.definition.loading import LoadedJob
 from pipeline.definition.randomness import reseed_libraries
 from pipeline.host import processes
 from pipeline.host.board import Board
 from pipeline.host.channel import WorkerEnd
-from pipeline.protocol.messages import Ready, Role
-from pipeline.workers.context import Context, Stage
+from pipeline.protocol.messages import Born, Leave, Ready, Role
+from pipeline.protocol.stages import Stage
+from pipeline.workers.context import Context, Handler
 from pipeline.workers.infer import Infer
 from pipeline.workers.input import Input
 from pipeline.workers.lookup import Lookup
 from pipeline.workers.preprocess import Preprocess
 from pipeline.workers.write import Write
 
-_STAGES: dict[str, type[Stage]] = {
-    "input": Input,
-    "preprocess": Preprocess,
-    "lookup": Lookup,
-    "infer": Infer,
-    "write": Write,
+_HANDLERS: dict[Stage, type[Handler]] = {
+    Stage.INPUT: Input,
+    Stage.PREPROCESS: Preprocess,
+    Stage.LOOKUP: Lookup,
+    Stage.INFER: Infer,
+    Stage.WRITE: Write,
 }
 
 
@@ -45,6 +47,7 @@ def main() -> None:
 def settle_in(descriptors: Descriptors) -> WorkerEnd:
     """Tie this process, and whatever it starts, to the supervisor's life."""
     os.setpgid(0, 0)
+    log.to_stderr()
     processes.arm_lifeline(descriptors.lifeline, -os.getpid())
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
@@ -58,19 +61,21 @@ def settle_in(descriptors: Descriptors) -> WorkerEnd:
 
 def serve(descriptors: Descriptors, loaded: LoadedJob | None) -> NoReturn:
     channel = settle_in(descriptors)
-    channel.send(os.getpid())
+    channel.send(Born(os.getpid()))
     role: Role = channel.receive()
     setproctitle(f"pipeline: {role.stage}")
-    if loaded and role.stage != "infer":  # A model may be built from a seed that the import set.
+    if (
+        loaded and role.stage is not Stage.INFER
+    ):  # A model may be built from a seed that the import set.
         reseed_libraries()
     processes.volunteer_for_memory_killer()
     context = Context(role, channel, descriptors.arena, Board(descriptors.board))
     with context.fatal_errors():
         if role.spec is not None:
             context.job = (loaded or LoadedJob(role.spec)).instance()
-        stage = _STAGES[role.stage](context)
+        handler = _HANDLERS[role.stage](context)
         gc.freeze()
         channel.send(Ready())
-        while (message := channel.receive()) is not None:
-            stage.accept(message)
-    sys.exit()  # In the ordinary way, so that the files of a custom `write` are flushed.
+        while not isinstance(message := channel.receive(), Leave):
+            handler.accept(message)
+    sys.exit()

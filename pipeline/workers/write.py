@@ -6,16 +6,16 @@ from pipeline.core.errors import describe, user_traceback
 from pipeline.definition.shipping import unship
 from pipeline.mongo.bulk import Bulk
 from pipeline.mongo.progress import marks_collection
-from pipeline.protocol.messages import Done, Task
-from pipeline.records.chunk import Chunk, Parts
+from pipeline.protocol.messages import Ending, Processed, Task
+from pipeline.records.chunk import Parts
 from pipeline.workers.assignment import Assignment
 from pipeline.workers.attempts import Attempts
-from pipeline.workers.context import Context, Stage
+from pipeline.workers.context import Context, Handler
 from pipeline.workers.database import Database
 from pipeline.workers.sinks import sink_for
 
 
-class Write(Stage):
+class Write(Handler):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._database = Database(context)
@@ -23,13 +23,13 @@ class Write(Stage):
         # In the main thread, which made whatever the job's import opened.
         self.threaded = not self.info.serial_write
 
-    def handle(self, task: Task) -> Done:
+    def handle(self, task: Task) -> Processed:
         assignment = Assignment(self.context, task)
         chunk = assignment.whole_chunk()
         self.context.board.slot.clear()
         database = self._database
         marks = marks_collection(database.with_retries(lambda: database.own), self.info)
-        sink, bulk = sink_for(self.info, stores=True), Bulk(marks, database.with_retries)
+        sink, bulk = sink_for(self.info, task.destination), Bulk(marks, database.with_retries)
         if self.info.custom_write:
             self._call_hook(assignment)
             self.context.board.slot.clear()
@@ -38,8 +38,10 @@ class Write(Stage):
             for index, error in sink.write(bulk, chunk).items():
                 assignment.fail_record(index, error)
         survivors = assignment.survivors()
-        dropped = _count_dropped(chunk, survivors)
-        assignment.counts = {"stored": len(survivors) - dropped, "dropped": dropped}
+        if Parts in map(type, chunk.values):
+            assignment.end(Ending.DROPPED, (at for at in survivors if not chunk.values[at]))
+            survivors = [at for at in survivors if chunk.values[at]]
+        assignment.end(Ending.STORED, survivors)
         return assignment.end_here()
 
     def _call_hook(self, assignment: Assignment) -> None:
@@ -58,9 +60,3 @@ class Write(Stage):
             ),
             assignment.task.singly,
         )
-
-
-def _count_dropped(chunk: Chunk, indices: Sequence[int]) -> int:
-    if Parts not in map(type, chunk.values):
-        return 0
-    return sum(not chunk.values[index] for index in indices)

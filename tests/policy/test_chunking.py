@@ -1,8 +1,9 @@
 from types import SimpleNamespace
 
+from pipeline.scheduler.stage import Stage, Work
+
 from pipeline.policy.chunking import Cost, chunk_records
 from pipeline.scheduler.flow import Flow
-from pipeline.scheduler.stage import Stage, Work
 
 
 def test_chunks_start_small_and_are_bounded_by_time_and_bytes():

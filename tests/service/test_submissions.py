@@ -3,7 +3,7 @@
 import contextlib
 import shutil
 
-from pipeline.service.backlog import MOST_STRIKES
+from pipeline.service.submissions import MOST_STRIKES
 from pipeline.state.folder import StateFolder
 from pipeline.state.ledger import Ledger
 from tests.service.manager import gated

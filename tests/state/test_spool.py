@@ -16,7 +16,7 @@ import pytest
 
 from pipeline.core.errors import InputError
 from pipeline.inputs.sources import find_sources
-from pipeline.service.backlog import claim_next
+from pipeline.service.submissions import claim_next
 from pipeline.state import ledger as ledgers
 from pipeline.state import spool
 from pipeline.state.doorbell import Doorbell
@@ -121,7 +121,8 @@ def test_a_submit_rings_for_the_daemon_and_is_not_held_up_by_one_that_has_gone(l
     with contextlib.closing(Doorbell(ledger.state, "idle")) as bell:
         project.cli("submit", project.records(1))
         assert select.select([bell.descriptor], [], [], 0)[0]
-        bell.wait(1000)
+        bell.after_wait()
+        assert bell.has_rung
         assert not select.select([bell.descriptor], [], [], 0)[0]
 
 

@@ -6,6 +6,7 @@ from pipeline.definition.spec import JobInfo
 from pipeline.mongo import progress
 from pipeline.mongo.bulk import Bulk
 from pipeline.mongo.documents import results_of
+from pipeline.protocol.messages import Store
 from pipeline.records.chunk import Chunk, Parts
 from pipeline.workers.sinks import sink_for
 
@@ -18,7 +19,7 @@ def store(project):
         info = JobInfo(
             name, "results", None, 1, merge, "binary", False, frozenset(), b"", "", False
         )
-        sink, keys = sink_for(info, True), list(results)
+        sink, keys = sink_for(info, Store()), list(results)
         marks = [repr(each).encode() for each in results.values()]
         values = [
             sink.encode(result, key, mark, None)

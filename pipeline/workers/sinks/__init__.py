@@ -3,6 +3,7 @@
 from functools import cache
 
 from pipeline.definition.spec import JobInfo
+from pipeline.protocol.messages import Destination, Return
 from pipeline.workers.sinks.base import Sink
 from pipeline.workers.sinks.caller import Caller
 from pipeline.workers.sinks.hook import Hook
@@ -11,8 +12,8 @@ from pipeline.workers.sinks.replace import Replace
 
 
 @cache
-def sink_for(info: JobInfo, stores: bool) -> Sink:
-    if not stores:
+def sink_for(info: JobInfo, destination: Destination) -> Sink:
+    if isinstance(destination, Return):
         return Caller(info)
     if info.custom_write:
         return Hook(info)

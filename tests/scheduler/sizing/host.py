@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from pipeline.scheduler.stage import Stage, Worker
+
 from pipeline.core.settings import Settings
 from pipeline.host.gpus import Inventory
 from pipeline.host.limits import Limit
@@ -11,7 +13,6 @@ from pipeline.pools.resources import Resources
 from pipeline.protocol.messages import Usage
 from pipeline.scheduler.plan import make_plan
 from pipeline.scheduler.sizer import Sizer
-from pipeline.scheduler.stage import Stage, Worker
 from tests.scheduler.sizing.device import GIB, Consumer, Costs, spread
 
 TICK_SECONDS = 0.21

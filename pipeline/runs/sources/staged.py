@@ -1,0 +1,163 @@
+"""Sources that are staged whole, since only at their end is the last record of each key known."""
+
+import itertools
+import os
+import time
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator
+from pathlib import Path
+
+from pipeline.host.loop import SOON, Steps
+from pipeline.inputs import sources
+from pipeline.inputs.records import Broken
+from pipeline.inputs.staging import Stager
+from pipeline.protocol.messages import Store
+from pipeline.protocol.orders import Block, Deduplicate, Identify, Read, Recall, Replaced
+from pipeline.protocol.stages import Priority
+from pipeline.runs.sources.base import Place, Settled, Source
+from pipeline.scheduler.feed import Feed
+from pipeline.scheduler.outcomes import Found, Reply
+from pipeline.state import spool
+from pipeline.state.ledger import Request
+
+# An input with more blocks than this gives that many early, so the model starts while it is read.
+_EARLY_BLOCKS = 6
+_MOST_IDENTIFYING = 64
+_RECORDS_A_TURN = 1000
+
+
+class Staged(Source):
+    """Blocks are identified while later ones are still being read."""
+
+    is_settled = False
+
+    def __init__(self, place: Place) -> None:
+        super().__init__(place)
+        self._found: list[Block] = []
+        self._unidentified: deque[Block] = deque()
+        self._identified: dict[int, Block] = {}  # By their first rows.
+        self._identifying = 0
+        self._is_reading = False
+
+    def blocks(self, eager: bool) -> Generator[Block | Settled | float, None, None]:
+        feed = self.place.session.scheduler.open(Priority.BULK, Store())
+        early: list[Block] = []
+        try:
+            reading = self._read(feed)
+            while (seconds := next(reading, None)) is not None or self._is_under_way:
+                self._identify(feed)
+                yield SOON if seconds is None else seconds
+                self._hear(feed)
+                while eager and len(early) < _EARLY_BLOCKS < len(self._found):
+                    if not (block := self._identified.get(self._found[len(early)].first_row)):
+                        break
+                    early.append(block)
+                    yield block
+        finally:
+            feed.cancel()
+        blocks = [self._identified[block.first_row] for block in self._found]
+        self.records, self.is_counted = sum(block.count for block in blocks), True
+        afresh = early != blocks[: len(early)]  # The reader died, and began again.
+        rest, replaced = blocks[0 if afresh else len(early) :], []
+        if not _keys_ascend(blocks):
+            begun = rest[0].first_row if rest else self.records
+            answer = yield from self.place.session.ask(Deduplicate(blocks, begun))
+            assert isinstance(answer, Replaced)
+            replaced = answer.rows
+        self.is_settled = True
+        yield Settled(replaced, afresh)
+        yield from rest
+
+    @property
+    def _is_under_way(self) -> bool:
+        return bool(self._is_reading or self._unidentified or self._identifying)
+
+    def _read(self, feed: Feed) -> Iterator[float]:
+        """Have each block go to `_add`, here or by a question."""
+        raise NotImplementedError
+
+    def _ask(self, feed: Feed, question: Read | Recall) -> None:
+        self._is_reading = True
+        feed.ask(question)
+
+    def _add(self, block: Block) -> None:
+        if not block.first_row:
+            self._found, self._identified = [], {}
+            self._unidentified.clear()
+        self._found.append(block)
+        self._unidentified.append(block)
+
+    def _identify(self, feed: Feed) -> None:
+        while self._unidentified and self._identifying < _MOST_IDENTIFYING:
+            self._identifying += 1
+            feed.ask(Identify(self._unidentified.popleft()))
+
+    def _hear(self, feed: Feed) -> None:
+        for outcome in feed.take():
+            match outcome:
+                case Found(block):
+                    self._add(block)
+                case Reply(Identify(), Block() as block):
+                    self._identifying -= 1
+                    if block.records.file == self._found[0].records.file:
+                        self._identified[block.first_row] = block
+                case Reply():
+                    self._is_reading = False
+
+
+class Files(Staged):
+    def __init__(self, place: Place, request: Request) -> None:
+        super().__init__(place)
+        self._request = request
+
+    def _read(self, feed: Feed) -> Steps[None]:
+        scratch, started = self.place.presence.scratch, time.monotonic()
+        files = [
+            sources.copy(each, Path(scratch, f"stream-{number}"))
+            if sources.is_stream(each)
+            else each
+            for number, each in enumerate(spool.sources_of(self.place.ledger.state, self._request))
+        ]
+        self.reading_seconds += time.monotonic() - started
+        self._ask(feed, Read(files, self._request.input, str(scratch)))
+        yield SOON
+
+
+class OpenFailures(Files):
+    def _read(self, feed: Feed) -> Steps[None]:
+        presence = self.place.presence
+        self._ask(feed, Recall(self._request.retry or None, presence.target, str(presence.scratch)))
+        yield SOON
+
+
+class Records(Staged):
+    """A Python caller's, which only this process can iterate."""
+
+    def __init__(self, place: Place, records: Iterable[object]) -> None:
+        super().__init__(place)
+        self._records = records
+
+    def _read(self, feed: Feed) -> Steps[None]:
+        stager = Stager(self.place.presence.scratch / "records", self._add)
+        numbered = (
+            (number, record if isinstance(record, dict) else _not_a_dict(record))
+            for number, record in enumerate(self._records, 1)
+        )
+        for first in numbered:
+            started, more = time.monotonic(), itertools.islice(numbered, _RECORDS_A_TURN - 1)
+            stager.add("records", os.getcwd(), itertools.chain([first], more))
+            self.reading_seconds += time.monotonic() - started
+            yield 0
+        stager.finish()
+
+
+def _keys_ascend(blocks: list[Block]) -> bool:
+    spans = [block.span for block in blocks if block.span]
+    return len(spans) == len(blocks) and all(
+        type(last) is type(first) and last < first
+        for (_, last), (first, _) in itertools.pairwise(spans)
+    )
+
+
+def _not_a_dict(record: object) -> Broken:
+    return Broken(f"A record must be a dict, not {type(record).__name__}.")

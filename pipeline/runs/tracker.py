@@ -1,0 +1,99 @@
+"""Follows a run's blocks from their Check until each of their records has an outcome."""
+
+import bisect
+from collections.abc import Iterable, Sequence
+from typing import assert_never
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from pipeline.core import log
+from pipeline.core.summary import Summary
+from pipeline.protocol.messages import Ending, JoinTallies
+from pipeline.protocol.orders import Check
+from pipeline.runs.failures import Failures
+from pipeline.scheduler import outcomes as heard
+from pipeline.scheduler.feed import Feed
+
+
+class _UnderWay(Struct):
+    check: Check
+    left: int
+
+
+class Tracker:
+    """It keeps the summary's counts and the ledger's failures true, whatever order outcomes take."""
+
+    def __init__(self, summary: Summary, failures: Failures) -> None:
+        self._summary, self.failures = summary, failures
+        self._blocks: list[_UnderWay] = []  # In the order of their rows.
+        self._joins: JoinTallies = {}
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._blocks
+
+    def put(self, feed: Feed, check: Check) -> None:
+        bisect.insort(self._blocks, _UnderWay(check, check.block.count), key=_first_row)
+        feed.check(check)
+
+    def forget(self) -> None:
+        self._blocks.clear()
+
+    def follow(self, feed: Feed) -> list[Check]:
+        """Take the feed's outcomes. Returns the checks whose records have all ended."""
+        if not (outcomes := feed.take()):
+            return []
+        self._hear(feed, outcomes)
+        self.failures.save()
+        done = [each.check for each in self._blocks if not each.left]
+        self._blocks = [each for each in self._blocks if each.left]
+        return done
+
+    def remark(self) -> None:
+        for label, (asked, matched, hint) in self._joins.items():
+            if asked and not matched:
+                items = log.amount(asked, "item")
+                log.warn(f"nothing matched in the join of {label}, for {items}. {hint}")
+        self._joins.clear()
+
+    def _hear(self, feed: Feed, outcomes: Iterable[heard.Outcome]) -> None:
+        for outcome in outcomes:
+            match outcome:
+                case heard.Ended(how, rows):
+                    self._count(how, rows)
+                    self.failures.ended(rows, tried=how in (Ending.STORED, Ending.DROPPED))
+                case heard.Failed(failures):
+                    rows = [failure.row for failure in failures]
+                    self.failures.failed(self._holder(rows[0]).check.block, failures)
+                    self._count("failed", rows)
+                case heard.FailedBefore(digests):
+                    self.failures.before |= digests
+                case heard.Lost(rows):
+                    check = self._holder(rows[0]).check  # Some may have been written since.
+                    survey = replace(check.survey, empty=False, parts=True)
+                    feed.check(replace(check, survey=survey, force=True, rows=rows))
+                case heard.Joined(tallies):
+                    for label, (asked, matched, hint) in tallies.items():
+                        before = self._joins.get(label, (0, 0, ""))
+                        self._joins[label] = before[0] + asked, before[1] + matched, hint
+                case heard.Returned() | heard.Reply() | heard.Found():
+                    raise AssertionError(f"A feed of checks heard {outcome}")
+                case _:
+                    assert_never(outcome)
+
+    def _count(self, name: str, rows: Sequence[int]) -> None:
+        setattr(self._summary, name, getattr(self._summary, name) + len(rows))
+        first = self._holder(rows[0])
+        if rows[-1] in first.check.block.rows:
+            first.left -= len(rows)
+        else:  # Only the duplicates among early blocks span several.
+            for row in rows:
+                self._holder(row).left -= 1
+
+    def _holder(self, row: int) -> _UnderWay:
+        return self._blocks[bisect.bisect_right(self._blocks, row, key=_first_row) - 1]
+
+
+def _first_row(each: _UnderWay) -> int:
+    return each.check.block.first_row

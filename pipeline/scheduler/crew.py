@@ -1,0 +1,169 @@
+"""A stage as the scheduler sees it: a queue for each priority, its workers, and a meter."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from enum import Enum
+from typing import Self
+
+from msgspec import Struct, field
+from msgspec.structs import replace
+
+from pipeline.policy.blame import Replay
+from pipeline.policy.chunking import Cost
+from pipeline.policy.sizing import MOST_THREADS
+from pipeline.pools.pool import Handle
+from pipeline.protocol.messages import Credit, Device, Parcel, Usage
+from pipeline.protocol.orders import Check, Order
+from pipeline.protocol.stages import TRAITS, Priority, Stage
+from pipeline.scheduler.feed import Feed, FeedState
+
+_MOST_OVERTAKEN = 8  # Then the work that waits behind urgent work has a turn.
+
+
+class Work(Struct, frozen=True):
+    """Some records of a chunk, or an order for the input stage. It is kept until it is done."""
+
+    feed: Feed
+    order: Order | None = None
+    parcel: Parcel = None
+    rows: Sequence[int] = ()  # Of the whole chunk.
+    pick: Sequence[int] = ()
+    folder: str = ""
+    items: int = 0
+    nbytes: int = 0
+    isolated: bool = False
+    singly: bool = False
+    strikes: int = 0
+
+    @property
+    def priority(self) -> Priority:
+        """A question never waits behind records, which may be waiting for its answer."""
+        return self.feed.priority if isinstance(self.order, Check | None) else Priority.CALL
+
+    def is_unwanted_in(self, stage: Stage) -> bool:
+        unstarted = stage in (Stage.INPUT, Stage.PREPROCESS)
+        state = self.feed.state
+        return state is FeedState.CANCELLED or (state is FeedState.WINDING_DOWN and unstarted)
+
+    def part(self, replay: Replay) -> Self:
+        share = len(replay.pick) / len(self.pick)
+        items, nbytes = round(self.items * share), round(self.nbytes * share)
+        return replace(self, items=items, nbytes=nbytes, **replay._asdict())
+
+
+class WorkerState(Enum):
+    STARTING = "it imports the job, or loads the model"
+    READY = "it takes work"
+    RETIRING = "it takes no more, and is stopped when it has none"
+    STOPPED = "we have ended it: only its death is still of interest"
+
+
+_MOVES = {
+    WorkerState.STARTING: {WorkerState.READY, WorkerState.RETIRING, WorkerState.STOPPED},
+    WorkerState.READY: {WorkerState.RETIRING, WorkerState.STOPPED},
+    WorkerState.RETIRING: {WorkerState.STOPPED},
+    WorkerState.STOPPED: set(),
+}
+
+
+class Worker(Struct, eq=False):
+    handle: Handle
+    crew: "Crew"
+    device: Device | None = None
+    state: WorkerState = WorkerState.STARTING
+    tasks: dict[int, Work] = field(default_factory=dict)
+    usage: Usage = Usage()
+    # For a consumer:
+    credit: Credit = Credit()
+    sent_items: int = 0
+    draining: bool = False
+
+    @property
+    def is_available(self) -> bool:
+        return self.state is WorkerState.READY and not any(
+            work.isolated for work in self.tasks.values()
+        )
+
+    def move(self, state: WorkerState) -> bool:
+        """False if it is past that state already."""
+        allowed = state in _MOVES[self.state]
+        self.state = state if allowed else self.state
+        return allowed
+
+
+class Meter(Struct):
+    """Running totals. The first three are seconds, weighted by the share of the stage's slots."""
+
+    busy: float = 0.0
+    blocked: float = 0.0
+    backlog: float = 0.0
+    elapsed: float = 0.0
+    cpu_seconds: float = 0.0
+    tasks: int = 0
+    records: int = 0
+    task_seconds: float = 0.0
+
+    def since(self, earlier: "Meter") -> "Meter":
+        return Meter(
+            *(getattr(self, name) - getattr(earlier, name) for name in self.__struct_fields__)
+        )
+
+
+class Crew:
+    """`slots` is how many tasks of one priority it works on at once."""
+
+    def __init__(self, stage: Stage, slots: int, own_hook: bool = False, serial: bool = False):
+        self.stage, self.slots = stage, slots
+        self.serial = serial  # Its hook never runs in more processes than it has slots.
+        self.threaded = TRAITS[stage].threaded and not serial
+        self.bulk = TRAITS[stage].bulk and not own_hook
+        self.thread_processes = 1
+        self.spare = 0  # Processes that bulk work leaves free, once urgent work has been seen.
+        self.queues: dict[Priority, deque[Work]] = {priority: deque() for priority in Priority}
+        self.overtaken = dict.fromkeys(Priority, 0)
+        self.workers: list[Worker] = []
+        self.meter = Meter()
+        self.cost = Cost()
+        self.is_blocked = False
+        self.early_deaths = 0
+
+    @property
+    def processes(self) -> int:
+        if not self.threaded:
+            return self.slots + self.spare
+        return min(self.slots, max(self.thread_processes, -(-self.slots // MOST_THREADS)))
+
+    @property
+    def active(self) -> list[Worker]:
+        states = WorkerState.STARTING, WorkerState.READY
+        return [worker for worker in self.workers if worker.state in states]
+
+    @property
+    def is_starting(self) -> bool:
+        return any(worker.state is WorkerState.STARTING for worker in self.workers)
+
+    @property
+    def has_queued(self) -> bool:
+        return any(self.queues.values())
+
+    @property
+    def has_work(self) -> bool:
+        return self.has_queued or any(worker.tasks for worker in self.workers)
+
+    def queued(self) -> Iterator[Work]:
+        return (work for queue in self.queues.values() for work in queue)
+
+    def under_way(self) -> Iterator[Work]:
+        return (work for worker in self.workers for work in worker.tasks.values())
+
+    def turns(self) -> list[Priority]:
+        """The priorities that have work waiting, in the order in which to serve them."""
+        waiting = [priority for priority, queue in self.queues.items() if queue]
+        if len(waiting) > 1:
+            waiting.sort(key=lambda priority: self.overtaken[priority] < _MOST_OVERTAKEN)
+        return waiting
+
+    def served(self, priority: Priority) -> None:
+        self.overtaken[priority] = 0
+        for other, queue in self.queues.items():
+            self.overtaken[other] += bool(queue) and other > priority

@@ -1,0 +1,66 @@
+"""What becomes of a dead worker's tasks."""
+
+from msgspec.structs import replace
+
+from pipeline.core.errors import CannotFinish, StoppedEarly
+from pipeline.policy import blame
+from pipeline.protocol.messages import Cause, Died, Failure
+from pipeline.protocol.orders import Identify, Prepare, Read
+from pipeline.scheduler.crew import Work, Worker
+from pipeline.scheduler.flow import Flow
+from pipeline.scheduler.outcomes import Failed
+
+# What a death weighs where no record can be blamed: a kill may be anyone's, a hang is long.
+DEATH_WEIGHTS: dict[Cause, int] = {
+    "innocent": 0,
+    "killed": 1,
+    "memory": 6,
+    "crashed": 6,
+    "hung": 12,
+}
+MOST_DEATH_WEIGHT = 12
+
+
+def replay(flow: Flow, worker: Worker, death: Died) -> None:
+    crew = worker.crew
+    # A process that dies of its own doing outside any hook may have met a record all the same.
+    unexplained = not death.running and death.cause in ("crashed", "memory")
+    for task, work in reversed(worker.tasks.items()):
+        running = death.running.get(task, None if unexplained else [])
+        if work.order:
+            if again := _order_again(work, death, running, len(worker.tasks) == 1):
+                flow.requeue(crew, again)
+            continue
+        before = blame.Replay(work.pick, work.isolated, work.singly, work.strikes)
+        replays, guilty = blame.after_death(before, running, death.cause, death.alone)
+        for each in reversed(replays):
+            flow.requeue(crew, work.part(each))
+        error = f"Its worker had to be replaced: {death.error}"
+        if failures := [
+            Failure(work.rows[at], crew.stage, error, death.traceback) for at in guilty
+        ]:
+            work.feed.deliver(Failed(failures))
+    worker.tasks.clear()
+
+
+def _order_again(work: Work, death: Died, running: list[int] | None, alone: bool) -> Work | None:
+    order, own_doing = work.order, death.cause in ("memory", "crashed")
+    if isinstance(order, Identify) and own_doing and (running or not work.singly):
+        error = f"Its reader had to be replaced: {death.error}"
+        broken = order.broken | dict.fromkeys(running or (), error)
+        return replace(work, order=replace(order, broken=broken), isolated=True, singly=True)
+    strikes = work.strikes + (DEATH_WEIGHTS[death.cause] if alone or not own_doing else 1)
+    if strikes < MOST_DEATH_WEIGHT:
+        return replace(work, strikes=strikes)
+    if isinstance(order, Prepare):
+        work.feed.error = CannotFinish(
+            f"setup_db did not finish: {death.error}.\n{death.traceback}"
+        )
+        return None
+    one = isinstance(order, Read) and len(order.sources) == 1 and order.sources[0].name
+    work.feed.error = StoppedEarly(
+        f"Cannot read {one or 'the input'}, as its reader keeps dying: {death.error}. Look for a "
+        "lack of memory or a damaged file, and run again: what is stored will be skipped.\n"
+        f"{death.traceback}"
+    )
+    return None

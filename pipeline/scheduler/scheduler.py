@@ -1,0 +1,268 @@
+"""The scheduler: opens feeds, hears from the workers, and keeps the work moving."""
+
+import time
+from collections.abc import Callable, Iterable
+from typing import assert_never
+
+from pipeline.core import log
+from pipeline.core.errors import CannotFinish, PipelineError, StoppedEarly
+from pipeline.core.settings import Settings
+from pipeline.definition.spec import JobInfo, JobSpec
+from pipeline.host.gpus import CPU
+from pipeline.host.vitals import idle_seconds
+from pipeline.pools.pool import Handle, Pool
+from pipeline.protocol import messages as said
+from pipeline.protocol.messages import Destination, Event
+from pipeline.protocol.orders import Check, Refused
+from pipeline.protocol.stages import Priority, Stage, stages_of
+from pipeline.scheduler import figures, replays
+from pipeline.scheduler.crew import Crew, Worker, WorkerState
+from pipeline.scheduler.feed import Feed, FeedState
+from pipeline.scheduler.flow import Flow
+from pipeline.scheduler.outcomes import Found, Lost, Reply
+from pipeline.scheduler.plan import make_plan
+from pipeline.scheduler.sizer import Sizer
+from pipeline.scheduler.staffing import Staffing
+from pipeline.scheduler.waits import Waits
+
+_STALL_SECONDS = 20
+
+
+class Scheduler:
+    """It runs no user code, does no work for each record, and never waits.
+
+    Its owner's loop calls `advance` before it waits, and `hear` with the pool's events after.
+    Nothing outside this package sees a stage, a queue or a worker, except through `figures`.
+    """
+
+    def __init__(
+        self,
+        pool: Pool,
+        job: tuple[Settings, JobSpec, JobInfo],
+        stores: bool,
+        clock: Callable[[], float] = time.monotonic,
+        idle_clock: Callable[[], float] = idle_seconds,
+    ) -> None:
+        settings, _, info = job
+        self._pool, self._settings, self._clock = pool, settings, clock
+        needs_device = "infer" in info.hooks
+        plan = make_plan(settings, pool.resources(needs_device), needs_device, info.serial_write)
+        self.resources = plan.resources
+        cores, memory = plan.resources.cores.value, plan.resources.memory.value
+        crews = [
+            Crew(stage, plan.slots_of(stage)) for stage in (Stage.INPUT, *stages_of(info.hooks))
+        ]
+        if stores:
+            slots = plan.slots_of(Stage.WRITE)
+            crews.append(Crew(Stage.WRITE, slots, info.custom_write, info.serial_write))
+        self._flow = Flow(pool, crews, memory, settings.limits.call_seconds)
+        self._crews = self._flow.crews
+        self._staffing = Staffing(pool, self._crews, list(plan.devices), job, cores)
+        self._sizer = Sizer(
+            self._crews, settings.workers, cores, memory, pool.elastic, clock, idle_clock
+        )
+        self._staffing.consumer_cores = self._sizer.consumer_cores
+        self.waits = Waits(clock)
+        self._is_sizing = False
+        self._load_seconds = 0.0
+        self._metered_at = self._progress_at = clock()
+        self._stall_seconds = _STALL_SECONDS
+        self._notices: set[str] = set()
+
+    @property
+    def devices(self) -> list[said.Device]:
+        return self._staffing.devices
+
+    @property
+    def is_ready(self) -> bool:
+        return all(crew.active and not crew.is_starting for crew in self._crews.values())
+
+    @property
+    def has_workers(self) -> bool:
+        return bool(self._staffing.workers)
+
+    def open(self, priority: Priority, destination: Destination, held: bool = False) -> Feed:
+        """Cancel it when you are done with it."""
+        self._flow.feeds.append(feed := Feed(self._flow, priority, destination, held))
+        return feed
+
+    def keep_warm(self) -> None:
+        """Start every worker now, and replace those that die even while there is no work."""
+        self._staffing.keep_warm = True
+
+    def raise_fault(self) -> None:
+        if self._flow.fault:
+            raise self._flow.fault
+
+    def figures(self) -> figures.Figures:
+        self._meter()
+        return figures.figures_of(self._flow, self._load_seconds, self.waits.reason)
+
+    def rest(self) -> None:
+        """One input has ended: give memory back, and warn afresh for the next."""
+        self._notices.clear()
+        self._pool.rest()
+
+    def dismiss(self) -> None:
+        """Cancel every feed, and end all the workers. They start again if more work comes."""
+        self._staffing.keep_warm, self._flow.fault = False, None
+        for feed in list(self._flow.feeds):
+            feed.cancel()
+        for worker in self._staffing.workers.values():
+            self._staffing.stop(worker)
+            worker.crew.early_deaths = 0
+
+    def advance(self) -> None:
+        self._meter()
+        if not self._flow.fault:
+            self._staffing.review()
+            self._flow.dispatch()
+
+    def hear(self, events: Iterable[tuple[Handle, Event]]) -> None:
+        self._meter()
+        for handle, event in events:
+            if worker := self._staffing.workers.get(handle):
+                try:
+                    self._hear(worker, event)
+                except PipelineError as error:
+                    self.fail(error)
+        self._watch(self._clock())
+
+    def fail(self, error: PipelineError) -> None:
+        """Stop every feed, until `dismiss`."""
+        self._flow.fault = self._flow.fault or error
+
+    def _hear(self, worker: Worker, event: Event) -> None:
+        if worker.state is WorkerState.STOPPED and not isinstance(event, said.Died):
+            return
+        match event:
+            case said.Processed() | said.Answered() | said.Staged() | said.Vanished():
+                self._progress_at, self._stall_seconds = self._clock(), _STALL_SECONDS
+                if event.task in worker.tasks:  # Or else it has been answered before.
+                    self._about_task(worker, event)
+            case said.Credit():
+                self._credit(worker, event)
+            case said.Usage():
+                self._usage(worker, event)
+            case said.Ready():
+                worker.move(WorkerState.READY)
+                worker.crew.early_deaths = 0
+            case said.Waiting() | said.Resumed():
+                self.waits.heard(worker, event)
+            case said.Notice():
+                self._warn_once(event.text)
+            case said.Unusable():
+                self._unusable(worker, event.reason)
+            case said.Fatal():
+                self._fatal(worker, event.error)
+            case said.Died():
+                self._died(worker, event)
+            case _:
+                assert_never(event)
+
+    def _about_task(
+        self, worker: Worker, event: said.Processed | said.Answered | said.Staged | said.Vanished
+    ) -> None:
+        if isinstance(event, said.Staged):
+            worker.tasks[event.task].feed.deliver(Found(event.block))
+            return
+        work = worker.tasks.pop(event.task)
+        if isinstance(event, said.Processed):
+            self._flow.processed(worker.crew, work, event)
+        elif isinstance(event, said.Vanished):
+            worker.sent_items -= work.items
+            work.feed.deliver(Lost([work.rows[at] for at in work.pick]))
+        elif isinstance(event.answer, Refused):
+            work.feed.error = event.answer.error
+        else:
+            assert not isinstance(work.order, Check | None)
+            work.feed.deliver(Reply(work.order, event.answer))
+
+    def _credit(self, worker: Worker, credit: said.Credit) -> None:
+        crew, busy = worker.crew, credit.busy_seconds - worker.credit.busy_seconds
+        if finished := credit.finished - worker.credit.finished:
+            crew.cost = crew.cost.plus(finished, busy, 0)
+            self._progress_at = self._clock()
+        crew.meter.busy += busy / crew.slots
+        worker.credit = credit
+
+    def _usage(self, worker: Worker, usage: said.Usage) -> None:
+        if before := worker.usage.cpu_seconds:
+            worker.crew.meter.cpu_seconds += max(0.0, usage.cpu_seconds - before)
+        worker.usage = usage
+        if usage.bloated and worker.move(WorkerState.RETIRING):
+            size = log.size(usage.memory_bytes)
+            log.say(f"Recycling a {worker.crew.stage} worker that has grown to {size}.")
+
+    def _fatal(self, worker: Worker, error: PipelineError) -> None:
+        if not isinstance(error, StoppedEarly) or not self._flow.feeds:
+            raise error
+        for feed in [work.feed for work in worker.tasks.values()] or self._flow.feeds:
+            feed.error = feed.error or error
+        self._staffing.stop(worker)
+
+    def _died(self, worker: Worker, death: said.Died) -> None:
+        crew = worker.crew
+        self._staffing.forget(worker)
+        self.waits.forget(worker)
+        if worker.state is WorkerState.STOPPED:
+            return
+        if worker.state is WorkerState.STARTING:
+            crew.early_deaths += replays.DEATH_WEIGHTS[death.cause]
+            if crew.early_deaths >= replays.MOST_DEATH_WEIGHT:
+                what = f"A {crew.stage} worker would not start"
+                what = "The model would not load" if worker.device else what
+                raise CannotFinish(f"{what}: {death.error}.\n{death.traceback}")
+        self._warn_once(f"replacing a worker in {crew.stage}: " + death.error.partition("\n")[0])
+        if worker.device and death.cause in ("hung", "memory"):
+            self._staffing.timid = True  # The batch's size may have been the cause.
+        replays.replay(self._flow, worker, death)
+
+    def _unusable(self, worker: Worker, reason: str) -> None:
+        assert worker.device is not None
+        if self._settings.device.use != "auto":
+            raise CannotFinish(f"Cannot use {worker.device.label}: {reason}.")
+        self._staffing.stop(worker)
+        self.devices.remove(worker.device)
+        instead = "" if self.devices else " The model runs on the CPU, which is far slower."
+        log.warn(f"{worker.device.label} IS NOT BEING USED: {reason}.{instead}")
+        self._staffing.devices = self.devices or [CPU]
+        worker.crew.slots = len(self.devices)
+
+    def _warn_once(self, text: str) -> None:
+        if text not in self._notices:
+            self._notices.add(text)
+            log.warn(text)
+
+    def _meter(self) -> None:
+        now = self._clock()
+        elapsed, self._metered_at = now - self._metered_at, now
+        for crew in self._crews.values():
+            figures.meter(crew, elapsed)
+        if Stage.INFER in self._crews and figures.is_loading(self._crews[Stage.INFER]):
+            self._load_seconds += elapsed
+
+    def _watch(self, now: float) -> None:
+        self.waits.remind()
+        busy = [crew for crew in self._crews.values() if crew.has_work]
+        sizing = any(
+            feed.priority is not Priority.CALL and feed.state is not FeedState.HELD
+            for feed in self._flow.feeds
+            if feed.expected or any(work.pick for work in self._flow.work_of(feed))
+        )
+        if sizing and not self._is_sizing:
+            self._sizer.restart()
+        self._is_sizing = sizing
+        if sizing and busy and not self.waits.reason:
+            self._sizer.review()
+        if self._staffing.consumer_cores != self._sizer.consumer_cores:
+            self._staffing.consumer_cores = cores = self._sizer.consumer_cores
+            for worker in self._crews[Stage.INFER].active:
+                self._pool.send(worker.handle, said.Cores(cores))
+        if self.waits.reason or not busy:
+            self._progress_at = now
+        elif now - self._progress_at > self._stall_seconds:
+            self._stall_seconds *= 2
+            what = f"the {busy[-1].stage} stage" + " to load" * figures.is_loading(busy[-1])
+            moved = log.duration(now - self._progress_at)
+            log.say(f"Waiting for {what}: no record has moved for {moved}.")

@@ -1,0 +1,120 @@
+"""Compares a block's records with what is stored, and sends on those that need work."""
+
+import contextlib
+import operator
+import os
+from collections.abc import Sequence
+from itertools import compress, count
+
+from pipeline.host import arena
+from pipeline.inputs import staging
+from pipeline.inputs.duplicates import Marks
+from pipeline.mongo import progress
+from pipeline.mongo.bulk import Bulk
+from pipeline.protocol.messages import Ending, Errand, Failure, Passed, Processed
+from pipeline.protocol.orders import Check, Survey
+from pipeline.protocol.stages import Stage
+from pipeline.records.chunk import Chunk, compact
+from pipeline.records.identity import fingerprint
+from pipeline.state.folder import StateFolder
+from pipeline.state.ledger import Ledger
+from pipeline.workers.context import Context
+from pipeline.workers.database import Database
+
+
+def open_ledger(context: Context) -> contextlib.closing[Ledger]:
+    return contextlib.closing(Ledger(StateFolder(context.settings.state_dir)))
+
+
+class Checker:
+    """Until its last step, a chunk's values are its records' indices in the block."""
+
+    def __init__(self, context: Context, database: Database) -> None:
+        self._context, self._database, self._info = context, database, context.info
+
+    def check(self, order: Check, errand: Errand) -> Processed:
+        block, index = order.block, staging.load_index(order.block)
+        fingerprints = _mixed(order.survey.generation + self._info.hidden_state, index.fingerprints)
+        places = list(range(block.count))
+        chunk = Chunk(list(block.rows), index.keys, fingerprints, [None] * block.count, places)
+        ended: dict[Ending, Sequence[int]] = {}
+        failures, failed_before = [], {}
+        if order.rows is not None:
+            chunk = chunk.pick([row - block.first_row for row in order.rows])
+        else:
+            with contextlib.closing(Marks(block.records.file)) as marks:
+                replaced = marks.read(block.first_row, block.count)
+            chunk = _without(chunk, list(replaced), Ending.DUPLICATE, ended)
+            if order.failures_of:
+                failed_before = self._renew_failures(order, index, chunk)
+            if index.errors:
+                failures = [
+                    Failure(block.rows[at], Stage.INPUT, e) for at, e in index.errors.items()
+                ]
+                chunk = chunk.pick(
+                    [n for n, at in enumerate(chunk.values) if at not in index.errors]
+                )
+
+        unchanged = self._compare(order.survey, chunk, index)
+        if not order.force:
+            chunk = _without(chunk, unchanged, Ending.UNCHANGED, ended)
+        passed = None
+        if chunk.rows:
+            records = staging.load_records(block).records
+            whole = len(chunk.values) == block.count
+            chunk.values = records if whole else [records[at] for at in chunk.values]
+            payload = arena.put(self._context.arena, errand.slab, chunk)
+            passed = Passed(payload, compact(chunk.rows), len(chunk.rows), payload.nbytes)
+        return Processed(errand.id, passed, ended, failures, failed_before)
+
+    def _renew_failures(self, order: Check, index: staging.Index, chunk: Chunk) -> dict[int, bytes]:
+        """Whatever happens from here on, a retry must not bring back an older version."""
+        block, digests = order.block, {index.digest(at): at for at in chunk.values}
+        with open_ledger(self._context) as ledger:
+            if again := ledger.failed_among(order.failures_of, list(digests)):
+                staged, folder = staging.load_records(block), os.fsencode(block.folder)
+                newer = (
+                    (
+                        staged.files[at],
+                        staged.lines[at],
+                        folder,
+                        staged.for_retry(at, index),
+                        digest,
+                    )
+                    for digest, at in ((digest, digests[digest]) for digest in again)
+                )
+                ledger.renew_failures(order.failures_of, newer)
+        return {block.rows[digests[digest]]: digest for digest in again}
+
+    def _compare(self, survey: Survey, chunk: Chunk, index: staging.Index) -> list[bool]:
+        """Notes in the chunk what is stored, and returns which of that is up to date."""
+        database, info = self._database, self._info
+
+        def find(fingerprints: list[bytes]) -> progress.Found:
+            return database.with_retries(
+                lambda: progress.find(database.own, info, survey, chunk.keys, fingerprints)
+            )
+
+        found = find(chunk.fingerprints)
+        chunk.stored = found.stored
+        if not info.hidden_state or all(found.unchanged):
+            return found.unchanged
+        # Results that were stored without the hidden state are taken to be of this one.
+        former = _mixed(survey.generation, [index.fingerprints[at] for at in chunk.values])
+        kept = find(former).unchanged
+        bulk = Bulk(progress.marks_collection(database.own, info), database.with_retries)
+        progress.refresh(bulk, info, chunk.pick(list(compress(count(), kept))))
+        return list(map(operator.or_, found.unchanged, kept))
+
+
+def _without(
+    chunk: Chunk, ending: Sequence[object], how: Ending, ended: dict[Ending, Sequence[int]]
+) -> Chunk:
+    if not any(ending):
+        return chunk
+    ended[how] = compact(list(compress(chunk.rows, ending)))
+    return chunk.pick([at for at, ends in enumerate(ending) if not ends])
+
+
+def _mixed(more: bytes, fingerprints: list[bytes]) -> list[bytes]:
+    return [fingerprint(more + each) for each in fingerprints] if more else fingerprints
