@@ -23,7 +23,7 @@ _PUBLISH_SECONDS = 0.5
 
 
 class Run:
-    """It owns one feed, and the scratch folder. Its caller drives `steps`, and may stop anywhere."""
+    """It owns one feed and the scratch folder. Its caller drives `steps`, and may stop anywhere."""
 
     def __init__(self, place: Place, entry: Entry, records: Iterable[object] | None = None) -> None:
         self._place, self.entry = place, entry

@@ -22,7 +22,7 @@ class _UnderWay(Struct):
 
 
 class Tracker:
-    """It keeps the summary's counts and the ledger's failures true, whatever order outcomes take."""
+    """It keeps the summary's counts and the ledger's failures true, in any order of outcomes."""
 
     def __init__(self, summary: Summary, failures: Failures) -> None:
         self._summary, self.failures = summary, failures

@@ -70,7 +70,8 @@ class Flow:
 
     def chunk_records(self, in_hand: int = 0) -> int:
         preprocess = self.crews[Stage.PREPROCESS]
-        costs = {stage: crew.cost for stage, crew in self.crews.items() if stage is not Stage.INPUT}
+        costs = {stage: crew.cost for stage, crew in self.crews.items()}
+        del costs[Stage.INPUT]
         left = in_hand + sum(feed.expected for feed in self.feeds)
         left += sum(len(work.pick) for work in preprocess.queued())
         inputs = self.crews[Stage.INPUT]

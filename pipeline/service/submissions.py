@@ -36,7 +36,7 @@ class Submissions:
             self._sweep_at = time.monotonic() + min(keep_seconds, _SWEEP_SECONDS)
         if entry := claim_next(ledger, presence):
             yield from _work_on(service, entry)
-            # A sweep reads every waiting submission, so only the last of a backlog is followed by one.
+            # A sweep reads every waiting submission, so it follows only the last of a backlog.
             if next(backlog(ledger, presence), None) is None:
                 self._sweep_at = 0.0
             elif entry.request.snapshot and ledger.state_of(entry.id) == "done":

@@ -267,7 +267,8 @@ class Ledger:
                 values | {"success": self.last_success()},
             )
             self._db.execute(
-                "DELETE FROM notes WHERE name = 'history' AND owner NOT IN (SELECT id || '' FROM runs)"
+                "DELETE FROM notes WHERE name = 'history' "
+                "AND owner NOT IN (SELECT id || '' FROM runs)"
             )
 
     def note(self, owner: str, name: str) -> bytes | None:

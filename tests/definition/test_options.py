@@ -70,7 +70,7 @@ def noise():
     return RNG.random()
 
 
-def test_a_generator_that_the_workers_would_share_is_pointed_out(capsys):
+def test_a_generator_that_the_workers_would_share_is_pointed_out(caplog):
     class Seeded(Job):
         def load_model(self, device):
             return RNG.random(3)
@@ -80,10 +80,10 @@ def test_a_generator_that_the_workers_would_share_is_pointed_out(capsys):
             return [noise() for _ in record]
 
     warn_of_shared_randomness(Seeded)
-    assert not capsys.readouterr().err
+    assert not caplog.text
     for job in (Noisy, Job.from_functions(lambda record: noise())):
         warn_of_shared_randomness(job)
-        assert "generator RNG" in capsys.readouterr().err
+        assert "generator RNG" in caplog.text
 
 
 def test_a_snapshot_shares_nothing_that_can_change_and_keeps_types_and_sharing():

@@ -1,4 +1,5 @@
 import os
+from types import SimpleNamespace
 
 import pytest
 
@@ -17,10 +18,10 @@ QUOTA = {"cpu/docker/abc/cpu.cfs_period_us": 100_000}
 def tree(tmp_path, monkeypatch):
     """A host with 16 cores and 64 GiB available."""
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(16)))
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=64 * 2**30))
 
     def make(listing, cgroup_files):
         files = {f"sys/fs/cgroup/{name}": text for name, text in cgroup_files.items()}
-        files["proc/meminfo"] = f"MemTotal: {128 * 2**20} kB\nMemAvailable: {64 * 2**20} kB"
         for name, text in (files | ({"proc/self/cgroup": listing} if listing else {})).items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(f"{text}\n".replace("\n\n", "\n"))

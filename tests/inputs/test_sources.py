@@ -52,10 +52,10 @@ def tree(folder, files):
         ".hive-staging=1/b.jsonl",
     ],
 )
-def test_markers_and_unfinished_files_are_passed_over_in_silence(tmp_path, capsys, name):
+def test_markers_and_unfinished_files_are_passed_over_in_silence(tmp_path, caplog, name):
     tree(tmp_path, {"_a.jsonl": '{"id": 1}', name: '{"id": 2}'})
     assert read_path(tmp_path).records == [{"id": 1}]
-    assert capsys.readouterr().err == ""
+    assert caplog.text == ""
 
 
 def test_partitions_give_their_values_as_text_fields(tmp_path):
@@ -76,10 +76,10 @@ def test_partitions_give_their_values_as_text_fields(tmp_path):
     assert read_path(tmp_path / "day=02/city=S%C3%A3o Paulo%2FSP").records == [{"id": 1}]
 
 
-def test_other_folders_are_named_in_a_warning(tmp_path, capsys):
+def test_other_folders_are_named_in_a_warning(tmp_path, caplog):
     names = "a.jsonl", "old/a.jsonl", "day=1/extra/a.jsonl", "_delta_log/0.json"
     assert read_path(tree(tmp_path, dict.fromkeys(names, '{"id": 1}'))).records == [{"id": 1}]
-    warning = capsys.readouterr().err
+    warning = caplog.text
     assert "_delta_log, day=1/extra, old" in warning
     assert "deleted rows" in warning
 

@@ -4,13 +4,13 @@ import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from pipeline.scheduler.stage import Stage, Worker
-
 from pipeline.core.settings import Settings
 from pipeline.host.gpus import Inventory
 from pipeline.host.limits import Limit
 from pipeline.pools.resources import Resources
-from pipeline.protocol.messages import Usage
+from pipeline.protocol.messages import Credit, Usage
+from pipeline.protocol.stages import Stage
+from pipeline.scheduler.crew import Crew, Worker, WorkerState
 from pipeline.scheduler.plan import make_plan
 from pipeline.scheduler.sizer import Sizer
 from tests.scheduler.sizing.device import GIB, Consumer, Costs, spread
@@ -18,7 +18,7 @@ from tests.scheduler.sizing.device import GIB, Consumer, Costs, spread
 TICK_SECONDS = 0.21
 WORKERS_SHARE = 0.7  # Of the memory limit. The rest is for the queues.
 MOST_SLOTS = 1024  # The most that a setting can ask for.
-STAGES = "input", "preprocess", "lookup", "infer", "write"
+STAGES = tuple(Stage)
 
 
 @dataclass(frozen=True)
@@ -165,15 +165,7 @@ class Running:
         resources = Resources(Limit(host.cores, ""), Limit(host.memory_bytes, ""), gpus)
         slots = make_plan(Settings(), resources, True, False).slots
         slots["infer"] = Limit(len(host.devices), "")
-        self.stages = {
-            name: Stage(
-                name,
-                slots[name].value,
-                threaded=name not in ("preprocess", "infer"),
-                bulk=name in ("input", "write"),
-            )
-            for name in STAGES
-        }
+        self.stages = {name: Crew(name, slots[name].value) for name in STAGES}
         clocks = (lambda: self.now), (lambda: self._idle_seconds)
         self._sizer = Sizer(
             self.stages, Settings().workers, host.cores, host.memory_bytes, True, *clocks
@@ -215,7 +207,7 @@ class Running:
         self._sizer.review()
         for consumer, worker in zip(self.consumers, self.stages["infer"].workers, strict=True):
             consumer.pace.cores = self._sizer.consumer_cores
-            worker.appetite.streams = consumer.pace.lanes
+            worker.credit = Credit(streams=consumer.pace.lanes)
         for name, history in self.history.items():
             history.append(self._sizer._sizes[name].before or self.stages[name].slots)
         workers = sum(len(stage.workers) for stage in self.stages.values())
@@ -228,8 +220,9 @@ class Running:
         while len(stage.workers) < stage.processes:
             stage.workers.append(Worker(self.now + self.host.start_seconds, stage, usage=usage))
         for worker in stage.workers:
-            worker.ready = worker.handle <= self.now
-        return sum(worker.ready for worker in stage.workers)
+            if worker.handle <= self.now:
+                worker.move(WorkerState.READY)
+        return sum(worker.state is WorkerState.READY for worker in stage.workers)
 
     def _meter(self, rate, tightest, model, sizes):
         host, records = self.host, rate * TICK_SECONDS
