@@ -114,7 +114,7 @@ HITS = [{"_id": "a"}, {"_id": "b"}]
         ("a.json", '{"id": {"0": 7, "1": 8}, "t": {"0": "a", "1": "b"}}', "2 columns"),
         ("a.json", '{"columns": ["id"], "index": [0, 1], "data": [[7], [8]]}', "2 rows"),
     ],
-    ids=lambda value: ascii(value)[:20],
+    ids=lambda value: ascii(value[:4] if isinstance(value, bytes) else value)[:20],
 )
 def test_what_holds_no_table_is_refused_as_what_it_is(read, name, content, what):
     with pytest.raises(InputError, match=what) as refusal:
