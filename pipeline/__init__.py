@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from pipeline.core.summary import Summary
     from pipeline.definition.job import Job
     from pipeline.mongo.join import join
+    from pipeline.records.stacking import stack
 
 __all__ = [
     "CannotFinish",
@@ -20,6 +21,7 @@ __all__ = [
     "join",
     "map",
     "run",
+    "stack",
 ]
 
 # Imported on first use, because every command and every worker starts by importing this package.
@@ -33,6 +35,7 @@ _HOMES = {
     "join": "mongo.join",
     "map": "api",
     "run": "api",
+    "stack": "records.stacking",
 }
 
 

@@ -70,8 +70,8 @@ class Job:
         """The item's size, such as its tokens. Like lengths are batched together."""
         return 1
 
-    def infer(self, items: list[Any]) -> list[Any]:
-        """Run the model. Return one dict for each item, in order."""
+    def infer(self, items: list[Any]) -> list[Any] | dict[str, Any]:
+        """Run the model. Return one dict for each item, in order, or one dict of columns."""
         return items
 
     def write(self, db: "Database[Any]", documents: list[Any]) -> None:
@@ -115,3 +115,21 @@ class Job:
     def _unsalted(self, given: Collection[str]) -> set[str]:
         """The options that stay out of the fingerprint. `given` are those in the settings."""
         return set()
+
+    def _advice(self) -> str:
+        """A sentence for a run's closing lines. It is asked for once the model has loaded."""
+        return ""
+
+    def _is_lean(self) -> bool:
+        """Whether the three methods below may stand in for `length` and `infer`."""
+        return False
+
+    def _divide(self, items: list[Any]) -> tuple[list[Any], list[Any]]:
+        """What the model needs of each item, and the fields that are stored beside its result."""
+        raise NotImplementedError
+
+    def _lengths(self, inputs: list[Any]) -> list[int]:
+        raise NotImplementedError
+
+    def _columns(self, inputs: list[Any]) -> dict[str, Any]:
+        raise NotImplementedError

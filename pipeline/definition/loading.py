@@ -64,6 +64,7 @@ class LoadedJob:
             source_hash=self._source_hash(job),
             writes_raw=job._writes_raw,
             hidden_state=hidden_state(options),
+            lean=job._is_lean(),
         )
 
     def _guarded(self, verb: str, action: typing.Callable[[], Any]) -> Any:

@@ -49,6 +49,7 @@ class JobInfo(Struct, frozen=True):
     source_hash: str
     writes_raw: bool
     hidden_state: bytes = b""  # Of options whose text does not show it. It follows the salt.
+    lean: bool = False  # Its items' kept fields go around the consumer.
 
     @property
     def custom_write(self) -> bool:

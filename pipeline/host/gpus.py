@@ -87,6 +87,16 @@ def memory(uuid: str) -> Memory | None:
     return Memory(found.total, found.free)
 
 
+def load(uuid: str) -> float:
+    """The share of the last moment in which it computed, or 1 if it does not say, as under MIG."""
+    import pynvml as nvml
+
+    try:
+        return float(nvml.nvmlDeviceGetUtilizationRates(_handle(uuid)).gpu / 100)
+    except nvml.NVMLError:
+        return 1.0
+
+
 def bytes_by_process(uuid: str) -> dict[int, int | None]:
     """In a container the ids may be the host's, or the list empty."""
     import pynvml as nvml

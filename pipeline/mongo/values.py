@@ -3,7 +3,7 @@
 import datetime as dt
 import decimal
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import bson
@@ -74,6 +74,18 @@ class Encoder:
             return [self.storable(inner) for inner in value]
         return self._converted(value)
 
+    def column(self, column: Any) -> Iterable[Any]:
+        """Its rows, converted all at once where they are plain numbers."""
+        if type(column).__name__ != "ndarray" or column.dtype.kind not in "biuf":
+            return column  # type: ignore[no-any-return]
+        if column.ndim != 2 or not self._is_binary(column):
+            return column.tolist()  # type: ignore[no-any-return]
+        rows = column.astype("<f4", copy=False)
+        return [Binary(_FLOAT32_HEADER + row.tobytes(), VECTOR_SUBTYPE) for row in rows]
+
+    def _is_binary(self, array: Any) -> bool:
+        return bool(self._binary_vectors and array.dtype.kind == "f" and array.dtype.itemsize <= 4)
+
     def _converted(self, value: Any) -> Any:
         if type(value).__name__ in _PANDAS_MISSING:
             return None
@@ -87,11 +99,12 @@ class Encoder:
             return bytes(value)
         if not hasattr(value, "__array__"):
             return value
+        from pipeline.records.stacking import as_array  # NumPy is slow to import.
+
         array = as_array(value)
         if array.dtype.kind == "M":
             return array.astype("datetime64[ms]").tolist()
-        narrow_float = array.dtype.kind == "f" and array.dtype.itemsize <= 4
-        if array.ndim == 1 and narrow_float and self._binary_vectors:
+        if array.ndim == 1 and self._is_binary(array):
             return Binary(
                 _FLOAT32_HEADER + array.astype("<f4", copy=False).tobytes(), VECTOR_SUBTYPE
             )
@@ -127,20 +140,6 @@ def _holds_missing(value: Any) -> bool:
     if isinstance(value, Mapping | list | tuple):
         return any(map(_holds_missing, value.values() if isinstance(value, Mapping) else value))
     return type(value).__name__ in _PANDAS_MISSING
-
-
-def as_array(value: Any) -> Any:
-    """A NumPy array from one, or from either framework's tensor."""
-    import numpy
-
-    if type(value) is numpy.ndarray and value.dtype.kind != "V":
-        return value
-    if hasattr(value, "detach"):
-        value = value.detach().cpu()
-        value = value.float() if "bfloat16" in str(value.dtype) else value
-        return value.numpy()
-    array = numpy.asarray(value)
-    return array.astype("float32") if array.dtype.name == "bfloat16" else array
 
 
 def vectors_as_lists(value: Any) -> Any:

@@ -1,6 +1,7 @@
 """Cuts batches by padded cost, with like lengths together."""
 
 from collections import deque
+from itertools import repeat, starmap
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -69,7 +70,7 @@ class Window:
 
     def _refill(self, count: int) -> None:
         carried = self._sorted[self._taken :]
-        fresh = [self._arrived.popleft() for _ in range(min(count, len(self._arrived)))]
+        fresh = list(starmap(self._arrived.popleft, repeat((), min(count, len(self._arrived)))))
         self._carried_until = fresh[0][1]
         self._sorted = sorted(carried + fresh, key=itemgetter(0), reverse=True)
         self._taken = 0

@@ -6,6 +6,8 @@ import statistics
 from msgspec import Struct
 from msgspec.structs import replace
 
+_FULL_INTERPRETER = 0.8  # Of a core.
+_SPARE_DEVICE = 0.6
 MOST_THREADS = 48  # In one process.
 MOST_PROCESSES = 512
 _SATURATED = 0.85
@@ -166,3 +168,14 @@ def consumer_cores(cores: int, used_by_others: float, consumers: int, current: i
     if current - 1 - slack < share < current + 0.2 + slack:
         return current
     return max(1, min(math.ceil(share - 0.2), -(-cores // consumers)))
+
+
+def needs_sibling(
+    cores_each: float, idle_cores: float, device_load: float, free_bytes: int, held_bytes: int
+) -> bool:
+    """Whether a consumer with work waiting is held back by its own Python, and another would fit.
+
+    One that waits for the GPU may spin on a core too, which the device's load tells apart.
+    """
+    is_held_back = cores_each >= _FULL_INTERPRETER and device_load < _SPARE_DEVICE
+    return is_held_back and idle_cores >= _FULL_INTERPRETER and free_bytes > 2 * held_bytes > 0

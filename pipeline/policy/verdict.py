@@ -7,6 +7,8 @@ from msgspec import Struct
 from pipeline.protocol.stages import Stage
 
 _FULL = 0.8
+_ALL = 0.85  # A run's start and end leave some of the cores idle.
+_OUR_SHARE = 0.45  # With less, the cores are full of other programs' work.
 _FIXES = {
     "lookup": "An index on the joined field, fewer fields or a nearer MongoDB",
     "write": "A faster disk or fewer indexes",
@@ -31,11 +33,23 @@ def bottleneck(stages: Sequence[Shares]) -> Shares:
     return [stage for stage in stages if stage.busy >= 0.95 * busiest][-1]
 
 
+def greediest(stages: Sequence[Shares], cores: int, idle_cores: float) -> Shares | None:
+    """If the cores are what holds the run back: the stage that uses most of them.
+
+    A stage that is busy then may only be waiting for a core, its own or MongoDB's.
+    """
+    ours, slow = sum(stage.cores for stage in stages), bottleneck(stages)
+    are_full = max(ours, cores - idle_cores) >= _ALL * cores and ours >= _OUR_SHARE * cores
+    device_is_full = slow.name == Stage.INFER and slow.busy >= _ALL
+    return max(stages, key=lambda stage: stage.cores) if are_full and not device_is_full else None
+
+
 def verdict(
     stages: Sequence[Shares], cores: int, idle_cores: float, on_gpu: bool, custom_write: bool
 ) -> str:
     """`idle_cores` is the host's: it tells a stage that lacks a core from one that waits."""
-    slow = bottleneck(stages)
+    greedy = greediest(stages, cores, idle_cores)
+    slow = greedy or bottleneck(stages)
     device = "GPU" if on_gpu else "model"
     infer = next((stage for stage in stages if stage.name == Stage.INFER), None)
     waited = ""
@@ -50,6 +64,15 @@ def verdict(
     crowded = lacks_cores and in_use - ours >= 0.25 * cores
     more_cores = "More cores, or less other work on them," if crowded else "More cores"
 
+    if greedy:
+        others = f", and other programs such as MongoDB {in_use - ours:.1f}" * (
+            in_use - ours >= 0.1
+        )
+        return (
+            f"{slow.name} is the bottleneck: all the cores were full ({in_use:.1f} of {cores} "
+            f"busy), and it used the most, {slow.cores:.1f}{others}{waited}. "
+            f"More cores, or less work in {slow.name}, {would_help}"
+        )
     if slow.busy < 0.25:
         return f"No stage was under load: the busiest, {slow.name}, was {busy}."
     if slow.name == Stage.INPUT:

@@ -129,7 +129,7 @@ Instruction = Task | Errand | Drain | Cores
 
 
 class Ready(Struct, frozen=True):
-    pass
+    advice: str = ""  # For a run's closing lines.
 
 
 class Passed(Struct, frozen=True):
@@ -176,6 +176,8 @@ class Credit(Struct, frozen=True):
     batch_size: float = 0.0
     streams: int = 0
     free_bytes: int = 0
+    held_bytes: int = 0
+    device_load: float = 1.0  # The share of the time in which the GPU computes, if it says.
 
 
 class Waiting(Struct, frozen=True):

@@ -1,11 +1,13 @@
 """Records in transit."""
 
 import marshal
+import pickle
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from msgspec import Struct
 
+from pipeline.records.columns import Columns
 from pipeline.records.plain import is_plain
 
 _DEPTH = 8
@@ -42,6 +44,9 @@ class Chunk(Struct):
     fingerprints: list[bytes]
     stored: list[Stored | None]
     values: list[Any]  # Records, then items, then results, as the stages go.
+    table: Sequence[Columns] = ()  # A result that is an int is that row of these pieces.
+    # What a consumer seldom needs, as a pickled Chunk. Meanwhile `keys` are places in that one.
+    sealed: Any = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Marshal writes small containers three times as fast as pickle, but takes arrays for bytes.
@@ -49,13 +54,33 @@ class Chunk(Struct):
         breadth = _FIELDS_WORTH_CHECKING * len(values)
         if values and type(values[0]) in (dict, tuple) and is_plain(values, _DEPTH, breadth):
             values = _Marshalled(values)
-        return Chunk, (self.rows, self.keys, self.fingerprints, self.stored, values)
+        sealed = self.sealed and pickle.PickleBuffer(self.sealed)  # It can stay in the arena.
+        return Chunk, (
+            self.rows,
+            self.keys,
+            self.fingerprints,
+            self.stored,
+            values,
+            self.table,
+            sealed,
+        )
 
     def pick(self, indices: Sequence[int]) -> "Chunk":
         columns: Any = self.rows, self.keys, self.fingerprints, self.stored, self.values
         if isinstance(indices, range):
-            return Chunk(*(column[indices.start : indices.stop] for column in columns))
-        return Chunk(*([column[index] for index in indices] for column in columns))
+            columns = [column[indices.start : indices.stop] for column in columns]
+        else:
+            columns = [[column[index] for index in indices] for column in columns]
+        return Chunk(*columns, self.table, self.sealed)  # type: ignore[call-arg]
+
+    def seal(self, pickled: bytes) -> "Chunk":
+        blanks: list[Any] = [None] * len(self.rows)
+        return Chunk(self.rows, list(range(len(blanks))), blanks, blanks, self.values, (), pickled)
+
+    def unsealed(self) -> "Chunk":
+        """The same records, with their keys. Its values are those that were sealed."""
+        inner: Chunk = pickle.loads(self.sealed)
+        return inner.pick(compact(self.keys))
 
 
 def compact(numbers: Sequence[int]) -> Sequence[int]:

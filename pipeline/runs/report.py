@@ -7,7 +7,7 @@ import msgspec
 
 from pipeline.core.summary import COUNTS, Summary
 from pipeline.host.vitals import idle_seconds
-from pipeline.policy.verdict import Shares, bottleneck, verdict
+from pipeline.policy.verdict import Shares, bottleneck, greediest, verdict
 from pipeline.protocol.stages import Stage
 from pipeline.runs.session import Session
 from pipeline.runs.sources.base import Source
@@ -48,16 +48,18 @@ class Report:
         shares = _shares(figures, self._at_start, self._source.reading_seconds)
         summary.seconds = time.monotonic() - self.started
         summary.stages = [_rounded(each) for each in shares]
-        summary.bottleneck = bottleneck(shares).name.value
         cores = session.scheduler.resources.cores.value
         idle = (idle_seconds() - self._idle_at_start) / max(summary.seconds, 1e-9)
         if not session.is_local:  # The workers are on other hosts, of which we know less.
             idle = cores
+        summary.bottleneck = (greediest(shares, cores, idle) or bottleneck(shares)).name.value
         on_gpu = any(device.uuid for device in session.scheduler.devices)
         summary.verdict = verdict(shares, cores, idle, on_gpu, session.info.custom_write)
         loading = figures.load_seconds - self._at_start.load_seconds
         if loading > max(1.0, 0.2 * summary.seconds):
             summary.verdict += f" Loading the model took {loading:.1f} s of the run."
+        if summary.stored and figures.advice:
+            summary.verdict += f" {figures.advice}"
 
 
 def shown(figures: Figures, shares: list[Shares] | None = None) -> dict[str, object]:

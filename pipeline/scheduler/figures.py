@@ -23,9 +23,10 @@ class Figures(Struct, frozen=True):
     consumers: list[tuple[Device, Credit]]
     load_seconds: float  # In which no consumer was ready, in all.
     waiting_for: str | None
+    advice: str
 
 
-def figures_of(flow: Flow, load_seconds: float, waiting_for: str | None) -> Figures:
+def figures_of(flow: Flow, load_seconds: float, waiting_for: str | None, advice: str) -> Figures:
     crews = flow.crews.values()
     return Figures(
         [
@@ -41,6 +42,7 @@ def figures_of(flow: Flow, load_seconds: float, waiting_for: str | None) -> Figu
         [(each.device, each.credit) for crew in crews for each in crew.workers if each.device],
         load_seconds,
         waiting_for,
+        advice,
     )
 
 

@@ -64,6 +64,7 @@ class Scheduler:
         self._staffing.consumer_cores = self._sizer.consumer_cores
         self.waits = Waits(clock)
         self._is_sizing = False
+        self._advice = ""
         self._load_seconds = 0.0
         self._metered_at = self._progress_at = clock()
         self._stall_seconds = _STALL_SECONDS
@@ -96,7 +97,7 @@ class Scheduler:
 
     def figures(self) -> figures.Figures:
         self._meter()
-        return figures.figures_of(self._flow, self._load_seconds, self.waits.reason)
+        return figures.figures_of(self._flow, self._load_seconds, self.waits.reason, self._advice)
 
     def rest(self) -> None:
         """One input has ended: give memory back, and warn afresh for the next."""
@@ -147,6 +148,7 @@ class Scheduler:
             case said.Ready():
                 worker.move(WorkerState.READY)
                 worker.crew.early_deaths = 0
+                self._advice = event.advice or self._advice
             case said.Waiting() | said.Resumed():
                 self.waits.heard(worker, event)
             case said.Notice():
@@ -255,6 +257,10 @@ class Scheduler:
         self._is_sizing = sizing
         if sizing and busy and not self.waits.reason:
             self._sizer.review()
+        if device := self._sizer.take_sibling():
+            log.say(f"Adding a consumer on {device.label}, which waits for the job's Python.")
+            self.devices.append(device)
+            self._crews[Stage.INFER].slots = len(self.devices)
         if self._staffing.consumer_cores != self._sizer.consumer_cores:
             self._staffing.consumer_cores = cores = self._sizer.consumer_cores
             for worker in self._crews[Stage.INFER].active:

@@ -10,12 +10,15 @@ from msgspec.structs import replace
 from pipeline.core.settings import WorkerSettings
 from pipeline.host.vitals import idle_seconds
 from pipeline.policy import sizing
+from pipeline.protocol.messages import Device
 from pipeline.protocol.stages import Stage
 from pipeline.scheduler.crew import Crew, Meter
 
 _PERIOD_SECONDS = 0.4
 _LONGEST_PERIOD_SECONDS = 5.0
 _PERIODS_OF_CROWDING = 12  # In a single one, a checkpoint in MongoDB looks like spare cores.
+_PERIODS_BEFORE_A_SIBLING = 8  # Its model takes seconds to load, so a short run gains nothing.
+_MOST_CONSUMERS_A_GPU = 4
 _FEWEST_THREADS = 3
 _MOST_THREADS = 256
 
@@ -40,6 +43,7 @@ class Sizer:
             max(1, cores // crews[Stage.INFER].slots) if Stage.INFER in crews else 1
         )
         self._has_lanes = False
+        self._held_back: dict[Device, int] = {}  # For how many periods in a row.
         self._beside_infer = 0.0  # The cores that the other stages use, smoothed.
         self.restart()
 
@@ -62,6 +66,7 @@ class Sizer:
         for stage, crew in self._crews.items():
             if stage is Stage.INFER:
                 self._review_consumers(crew, used, idle)
+                self._review_siblings(crew, used[stage], idle)
             elif crew.workers and not crew.serial:
                 self._review(
                     crew,
@@ -69,6 +74,31 @@ class Sizer:
                     used[stage],
                     idle if self._elastic else 0,
                 )
+
+    def take_sibling(self) -> Device | None:
+        """A GPU that should get another consumer."""
+        for device, periods in self._held_back.items():
+            if periods >= _PERIODS_BEFORE_A_SIBLING:
+                self._held_back = {}
+                return device
+        return None
+
+    def _review_siblings(self, crew: Crew, used: float, idle: float) -> None:
+        period, self._marks[crew.stage] = (
+            crew.meter.since(self._marks[crew.stage]),
+            replace(crew.meter),
+        )
+        is_settled = self._elastic and len(crew.workers) == crew.slots and not crew.is_starting
+        devices = [worker.device for worker in crew.workers]
+        self._held_back = {
+            device: self._held_back.get(device, 0) + 1
+            for device, credit in ((worker.device, worker.credit) for worker in crew.workers)
+            if device and is_settled and period.backlog > period.elapsed / 2
+            if devices.count(device) < _MOST_CONSUMERS_A_GPU
+            if sizing.needs_sibling(
+                used / crew.slots, idle, credit.device_load, credit.free_bytes, credit.held_bytes
+            )
+        }
 
     def _review_consumers(self, crew: Crew, used: dict[Stage, float], idle: float) -> None:
         ours = sum(used.values())

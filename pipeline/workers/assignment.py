@@ -2,8 +2,9 @@
 
 import operator
 import threading
-from collections.abc import Iterable, Sequence
-from itertools import accumulate, repeat
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
+from itertools import accumulate, chain, count, repeat
 from typing import Any
 
 from msgspec.structs import replace
@@ -17,6 +18,7 @@ from pipeline.mongo.documents import Part
 from pipeline.protocol.messages import Ending, Failure, Passed, Payload, Processed, Store, Task
 from pipeline.protocol.stages import Stage
 from pipeline.records.chunk import Chunk, Parts, compact
+from pipeline.records.columns import Columns, rows_of
 from pipeline.workers.context import Context
 from pipeline.workers.sinks import sink_for
 
@@ -44,7 +46,9 @@ class Assignment:
         self._stores = isinstance(task.destination, Store)
         self._failures: dict[int, Failure] = {}
         self._spare: tuple[arena.Opened, list[Any]] | None = None
-        self._sparing = threading.Lock()
+        self._lock = threading.Lock()  # A consumer's lanes share an assignment.
+        self._table: list[Columns] = []
+        self._table_rows = 0
         self._ended: dict[Ending, Sequence[int]] = {}
         self.set_values(self.chunk.values)
 
@@ -61,6 +65,11 @@ class Assignment:
             self._starts = [0, *accumulate(widths)]
         self.results: list[Any] = [None] * len(self.items)
         self.left = len(self.items)
+
+    @cached_property
+    def _known(self) -> Chunk:
+        """With the records' keys. Its values are the fields that went around the consumer."""
+        return self.chunk.unsealed() if self.chunk.sealed else self.chunk
 
     def positions_of(self, index: int) -> range:
         if self._sizes is None:
@@ -84,7 +93,7 @@ class Assignment:
         for at in positions:
             items[at] = _TAKEN
         if any(map(operator.is_, taken, repeat(_TAKEN))):
-            with self._sparing:
+            with self._lock:
                 if self._spare is None:
                     opened = arena.Opened(self._context.arena, payload_of(self.task))
                     self._spare = opened, _flat(opened.value.pick(self.task.pick).values)
@@ -93,26 +102,52 @@ class Assignment:
 
     def keep(self, positions: Sequence[int], results: list[Any]) -> None:
         """Take a hook's results, before it can reuse their buffers."""
-        chunk, kept = self.chunk, None
-        if not self._context.is_last_before_write:
-            more_calls = len(positions) < len(self.items)
-            kept = list(map(snapshot, results)) if more_calls else results
-        elif not self._sizes and len(results) > 2:
-            keys, prints = (
-                map(each.__getitem__, positions) for each in (chunk.keys, chunk.fingerprints)
-            )
-            kept = self._sink.encode_all(results, keys, prints)
-        if kept is None:
-            for position, result in zip(positions, results, strict=True):
-                self._encode(position, result)
-        elif isinstance(positions, range):
-            self.results[positions.start : positions.stop] = kept
+        if self._context.is_last_before_write:
+            self._encode_all(positions, results)
         else:
-            for position, result in zip(positions, kept, strict=True):
-                self.results[position] = result
+            more_calls = len(positions) < len(self.items)
+            self._place(positions, list(map(snapshot, results)) if more_calls else results)
+
+    def keep_columns(self, positions: Sequence[int], columns: Columns) -> None:
+        """The write stage encodes them, since it can be multiplied and a consumer cannot."""
+        with self._lock:
+            first, self._table_rows = self._table_rows, self._table_rows + len(positions)
+            self._table.append(columns)
+        self._place(positions, count(first))
+
+    def encode_columns(self) -> None:
+        """In the write stage: make every item what its sink writes."""
+        if self.chunk.table:
+            self.results = self.items
+            self._encode_table(self.chunk.table)
+
+    def _encode_table(self, table: Sequence[Columns]) -> None:
+        rows = list(chain.from_iterable(rows_of(piece, self._sink.column) for piece in table))
+        positions = compact([at for at, each in enumerate(self.results) if type(each) is int])
+        results = [rows[self.results[at]] for at in positions]
+        if self._context.info.lean:
+            kept = _flat(self._known.values) if self._sizes else self._known.values
+            results = [{**kept[at], **row} for at, row in zip(positions, results, strict=True)]
+        self._table = []
+        self._encode_all(positions, results)
+
+    def _encode_all(self, positions: Sequence[int], results: list[Any]) -> None:
+        if not self._sizes and len(results) > 2:
+            known = self._known.keys, self._known.fingerprints
+            keys, fingerprints = (map(each.__getitem__, positions) for each in known)
+            if encoded := self._sink.encode_all(results, keys, fingerprints):
+                return self._place(positions, encoded)
+        for position, result in zip(positions, results, strict=True):
+            self._encode(position, result)
+
+    def _place(self, positions: Sequence[int], values: Iterable[Any]) -> None:
+        if isinstance(positions, range) and isinstance(values, list):
+            self.results[positions.start : positions.stop] = values
+        else:
+            any(map(self.results.__setitem__, positions, values))
 
     def _encode(self, position: int, result: Any) -> None:
-        index, chunk = self.owners[position], self.chunk
+        index, chunk = self.owners[position], self._known
         part: Part | None = None
         if self._sizes and (size := self._sizes[index]):
             part = position - self._starts[index], size
@@ -135,7 +170,7 @@ class Assignment:
 
     def whole_chunk(self) -> Chunk:
         """The chunk as it arrived."""
-        return self._with_values(self.items)
+        return replace(self._known, values=self._by_record(self.items), table=())
 
     def survivors(self) -> Sequence[int]:
         everyone = range(len(self.chunk.rows))
@@ -144,21 +179,15 @@ class Assignment:
     def send_on(self) -> Processed:
         """Put the results where the next stage finds them."""
         self._context.board.slot.show([mark(self.task.id)])
-        output = self._output()
+        if self._table and not self._stores:
+            self._encode_table(self._table)
         try:
-            payload = self.packer.put(output)
+            payload = self.packer.put(output := self._output())
         except Exception:
-            for position, result in enumerate(self.results):
-                try:
-                    pickled(result)
-                except BadRecord as error:
-                    self.fail(position, error)
-            output = self._output()
-            payload = self.packer.put(output)
-        rows, items = (
-            compact(output.rows),
-            len(_flat(output.values) if self._sizes else output.rows),
-        )
+            self._fail_what_cannot_travel()
+            payload = self.packer.put(output := self._output())
+        rows = compact(output.rows)
+        items = len(_flat(output.values) if self._sizes else rows)
         del output
         return self.end_here(Passed(payload, rows, items, payload.nbytes) if rows else None)
 
@@ -169,31 +198,67 @@ class Assignment:
     def end_here(self, passed: Passed | None = None) -> Processed:
         self.items.clear()
         self.results.clear()
+        self.chunk.table, self.chunk.sealed = (), None
         if self._spare:
             self._spare[1].clear()
             self._spare[0].close()
         self._opened.close()
         return Processed(self.task.id, passed, self._ended, list(self._failures.values()))
 
-    def _with_values(self, values: list[Any]) -> Chunk:
-        if self._sizes:
-            values = [
-                values[start] if size is None else Parts(values[start : start + size])
-                for start, size in zip(self._starts, self._sizes, strict=False)
-            ]
-        return replace(self.chunk, values=values)
+    def _fail_what_cannot_travel(self) -> None:
+        if self._table:
+            self._encode_table(self._table)
+        for position, result in enumerate(self.results):
+            try:
+                pickled(result)
+                if self._context.info.lean and self._context.is_last_before_infer:
+                    self._context.job._divide([result])
+            except BadRecord as error:
+                self.fail(position, error)
+
+    def _by_record(self, values: list[Any]) -> list[Any]:
+        if not self._sizes:
+            return values
+        return [
+            values[start] if size is None else Parts(values[start : start + size])
+            for start, size in zip(self._starts, self._sizes, strict=False)
+        ]
 
     def _output(self) -> Chunk:
-        chunk, leaving = self._with_values(self.results), set(self._failures)
+        chunk = replace(self.chunk, values=self._by_record(self.results), table=self._table)
+        leaving = set(self._failures)
         if self._sizes and self._stores:
             # A drop goes on only if it has documents to remove.
             ended = {
-                at for at, size in enumerate(self._sizes) if size == 0 and not chunk.stored[at]
+                at
+                for at, size in enumerate(self._sizes)
+                if size == 0 and not self._known.stored[at]
             }
             self.end(Ending.DROPPED, sorted(ended - leaving))
             leaving |= ended
         staying = (at for at in range(len(chunk.rows)) if at not in leaving)
-        return chunk.pick(list(staying)) if leaving else chunk
+        chunk = chunk.pick(list(staying)) if leaving else chunk
+        if self._context.is_last_before_infer:
+            return _sealed(chunk, self._context.job._divide if self._context.info.lean else None)
+        return chunk if self._stores else replace(chunk, sealed=None)
+
+
+def _sealed(
+    chunk: Chunk, divide: Callable[[list[Any]], tuple[list[Any], list[Any]]] | None
+) -> Chunk:
+    """The chunk with only what `infer` needs left in the open."""
+    values, kept = chunk.values, [None] * len(chunk.rows)
+    if divide and Parts in map(type, values):
+        halves = (
+            map(Parts, divide(each))
+            if type(each) is Parts
+            else next(zip(*divide([each]), strict=True))
+            for each in values
+        )
+        values, kept = map(list, zip(*halves, strict=True))
+    elif divide:
+        values, kept = divide(values)
+    return replace(chunk, values=values).seal(dump_items(replace(chunk, values=kept)))
 
 
 def _flat(values: list[Any]) -> list[Any]:

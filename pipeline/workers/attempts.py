@@ -7,6 +7,7 @@ from pipeline.core.errors import BadRecord, describe
 from pipeline.definition.snapshots import snapshot
 from pipeline.mongo.client import as_fatal
 from pipeline.policy.blame import split
+from pipeline.records.columns import checked_columns, rows_of
 from pipeline.workers.context import Context
 
 T = TypeVar("T")
@@ -66,6 +67,8 @@ class Attempts:
 
 def one_each(hook: str, returned: Any, count: int) -> list[Any]:
     """The hook's values, once it is certain which item each belongs to."""
+    if hook == "infer" and isinstance(returned, Mapping):
+        return rows_of(checked_columns(returned, count))
     if isinstance(returned, Mapping | str | bytes | set) or not isinstance(returned, Iterable):
         raise BadRecord(
             f"{hook} returned {'None' if returned is None else type(returned).__name__}. "

@@ -30,7 +30,7 @@ from pipeline.protocol.messages import (
     Task,
     Unusable,
 )
-from pipeline.protocol.stages import stages_of
+from pipeline.protocol.stages import Stage, stages_of
 
 
 class Context:
@@ -43,6 +43,10 @@ class Context:
     @cached_property
     def is_last_before_write(self) -> bool:
         return self.role.stage is stages_of(self.info.hooks)[-1]
+
+    @cached_property
+    def is_last_before_infer(self) -> bool:
+        return stages_of(self.info.hooks)[-2:] == [self.role.stage, Stage.INFER]
 
     def notice(self, text: str, topic: str = "") -> None:
         """Tell the user, once for each topic."""

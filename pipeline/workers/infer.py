@@ -7,17 +7,18 @@ import sys
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
-from itertools import chain, groupby, islice, repeat
+from itertools import chain, groupby, repeat
 from operator import itemgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pipeline.core.errors import describe, user_traceback
 from pipeline.mongo.client import as_fatal
 from pipeline.policy.batching import Batch, Entry, Window
 from pipeline.policy.blame import split
 from pipeline.protocol.messages import Cores, Credit, Drain, Instruction, Poisoned, Task
+from pipeline.records.columns import checked_columns
 from pipeline.workers.assignment import Assignment
 from pipeline.workers.attempts import Attempts, one_each
 from pipeline.workers.context import Context, Handler
@@ -49,6 +50,7 @@ class Infer(Handler):
         self._model = Model(context)
         self._pace = Pace(context.role, self.job._one_at_a_time, time.monotonic())
         self._attempts = Attempts(context)
+        self._infer = self.job._columns if self.info.lean else self.job.infer
         self._one_call = contextlib.nullcontext() if self.info.thread_safe else threading.Lock()
         self._may_overlap = self._model.on_gpu or self._pace.lanes > 1
         self._arrivals: queue.SimpleQueue[Task] = queue.SimpleQueue()
@@ -60,7 +62,7 @@ class Infer(Handler):
         self._draining = self._exclusive = False
         self._busy_seconds = self._busy_at = self._reported_at = 0.0
         self._reported = Credit()
-        self._free_bytes = 0
+        self._free_bytes, self._footprint = 0, (0, 1.0)
 
         sys.setswitchinterval(0.001)  # A lane that the device has answered should not wait long.
         context.start_thread(self._admit_forever)
@@ -90,7 +92,10 @@ class Infer(Handler):
 
     def _admit(self, assignment: Assignment) -> None:
         now, count = time.monotonic(), len(assignment.items)
-        if "length" in self.info.hooks:
+        if self.info.lean:
+            sizes = self.job._lengths(assignment.items)
+            entries = list(zip(sizes, repeat(now), repeat(assignment), range(count)))
+        elif "length" in self.info.hooks:
             lengths = (self._length(assignment, position) for position in range(count))
             entries = [(length, now, assignment, at) for at, length in enumerate(lengths) if length]
         else:
@@ -239,14 +244,17 @@ class Infer(Handler):
                 items = list(chain.from_iterable(owner.take(run) for owner, run in runs))
                 runtime.before_infer(in_turn)
                 try:
-                    results = one_each("infer", self.job.infer(items), len(entries))
-                    fetch = runtime.collect(results, reused=in_turn and self._may_overlap)
+                    returned = self._infer(items)
+                    if in_columns := isinstance(returned, Mapping):
+                        # They wait for the rest of their chunks, so they need a copy.
+                        fetch = runtime.collect([checked_columns(returned, len(entries))], True)
+                    else:
+                        results = one_each("infer", returned, len(entries))
+                        fetch = runtime.collect(results, reused=in_turn and self._may_overlap)
                 except BaseException:
                     runtime.settle()
                     raise
-            fetched = iter(fetch())
-            for owner, run in runs:
-                owner.keep(run, list(islice(fetched, len(run))))
+            _hand_back(runs, fetch(), in_columns)
         except BaseException as error:
             self._exit_if_poisoned(error)
             if fatal := as_fatal(error):
@@ -313,6 +321,7 @@ class Infer(Handler):
         due = now - self._reported_at > _REPORT_SECONDS
         if due:
             room, self._free_bytes = self._model.room_bytes()
+            self._footprint = self._model.footprint()
             pace.room_is(room)
             self._reported_at = now
         if due or (wanted > 0 >= credit) or (idle and last.finished != self._finished):
@@ -325,5 +334,18 @@ class Infer(Handler):
                 pace.batch_items,
                 pace.lanes,
                 self._free_bytes,
+                *self._footprint,
             )
             self.context.channel.send(self._reported)
+
+
+def _hand_back(
+    runs: list[tuple[Assignment, list[int]]], fetched: list[Any], in_columns: bool
+) -> None:
+    start = 0
+    for owner, run in runs:
+        own = slice(start, start := start + len(run))
+        if in_columns:
+            owner.keep_columns(run, {name: column[own] for name, column in fetched[0].items()})
+        else:
+            owner.keep(run, fetched[own])

@@ -40,6 +40,12 @@ class Model:
         allowed = self.runtime.memory_fraction * memory.total
         return min(memory.free + held, allowed) - model, memory.free
 
+    def footprint(self) -> tuple[int, float]:
+        """The device memory that this consumer takes, and the device's load."""
+        if not self.on_gpu:
+            return 0, 1.0
+        return self.runtime.held_bytes()[1] + _CONTEXT_BYTES, gpus.load(self.device.uuid)
+
     def taken_by_others(self) -> int:
         """The device memory that other programs use, if it is enough to matter."""
         if not (memory := self.on_gpu and gpus.memory(self.device.uuid)):

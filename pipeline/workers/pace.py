@@ -90,7 +90,7 @@ class Pace:
 
     def arrived(self, entries: list[Entry]) -> None:
         if self._mixed:
-            mean = sum(entry[0] for entry in entries) / len(entries)
+            mean = Batch(entries).real / len(entries)
             weight = len(entries) / (len(entries) + 64) if self._budget else 1.0
             self._mean_length += weight * (mean - self._mean_length)
         if not self._budget:

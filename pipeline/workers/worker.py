@@ -75,7 +75,7 @@ def serve(descriptors: Descriptors, loaded: LoadedJob | None) -> NoReturn:
             context.job = (loaded or LoadedJob(role.spec)).instance()
         handler = _HANDLERS[role.stage](context)
         gc.freeze()
-        channel.send(Ready())
+        channel.send(Ready(context.job._advice() if role.device else ""))
         while not isinstance(message := channel.receive(), Leave):
             handler.accept(message)
     sys.exit()

@@ -25,6 +25,7 @@ class Write(Handler):
 
     def handle(self, task: Task) -> Processed:
         assignment = Assignment(self.context, task)
+        assignment.encode_columns()
         chunk = assignment.whole_chunk()
         self.context.board.slot.clear()
         database = self._database
@@ -35,8 +36,9 @@ class Write(Handler):
             self.context.board.slot.clear()
             sink.write(bulk, chunk.pick(assignment.survivors()))
         else:
-            for index, error in sink.write(bulk, chunk).items():
-                assignment.fail_record(index, error)
+            sound = assignment.survivors()
+            for at, error in sink.write(bulk, chunk.pick(sound)).items():
+                assignment.fail_record(sound[at], error)
         survivors = assignment.survivors()
         if Parts in map(type, chunk.values):
             assignment.end(Ending.DROPPED, (at for at in survivors if not chunk.values[at]))
@@ -53,7 +55,7 @@ class Write(Handler):
             self.job.write(db, documents)
 
         self._attempts.run(
-            list(dict.fromkeys(assignment.owners)),
+            [index for index in assignment.survivors() if assignment.positions_of(index)],
             lambda indices: self._database.hook(lambda: attempt(indices)),
             lambda index, error: assignment.fail_record(
                 index, describe(error), user_traceback(error)

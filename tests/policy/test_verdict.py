@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline.policy.verdict import Shares, bottleneck, verdict
+from pipeline.policy.verdict import Shares, bottleneck, greediest, verdict
 
 STAGES = "input", "preprocess", "lookup", "infer", "write"
 
@@ -32,7 +32,10 @@ def test_the_verdict_names_a_stage_that_no_other_is_clearly_busier_than(
     ]
     slow, sentence = bottleneck(shares), verdict(shares, cores, idle, on_gpu, custom_write)
     assert slow.busy >= 0.95 * max(each.busy for each in shares)
-    if slow.busy < 0.25:
+    if greedy := greediest(shares, cores, idle):
+        assert greedy.cores == max(used for _, used in loads)
+        assert sentence.startswith(f"{greedy.name} is the bottleneck: all the cores were full")
+    elif slow.busy < 0.25:
         assert sentence.startswith(f"No stage was under load: the busiest, {slow.name}")
     else:
         assert sentence.startswith(f"{slow.name} is the bottleneck") and "would help" in sentence
@@ -41,9 +44,17 @@ def test_the_verdict_names_a_stage_that_no_other_is_clearly_busier_than(
 
 def test_a_pool_that_fills_the_cores_asks_for_more_cores():
     assert verdict(stages("preprocess", 1.95), 2, 0.0, True, False) == (
-        "preprocess is the bottleneck: 2.0 of 2 cores busy, and the GPU waited 71% of the time. "
-        "More cores would help; a faster GPU would not."
+        "preprocess is the bottleneck: all the cores were full (2.0 of 2 busy), and it used the "
+        "most, 1.9, and the GPU waited 71% of the time. More cores, or less work in preprocess, "
+        "would help; a faster GPU would not."
     )
+
+
+def test_writers_that_only_wait_for_a_core_are_not_told_to_get_a_faster_disk():
+    shares = [Shares("preprocess", 2, 0.6, 0.1, 0.3, 1.1), Shares("write", 4, 0.95, 0.05, 0, 0.2)]
+    sentence = verdict(shares, 2, 0.05, False, False)
+    assert sentence.startswith("preprocess is the bottleneck: all the cores were full")
+    assert "MongoDB 0.6" in sentence and "disk" not in sentence
 
 
 @pytest.mark.parametrize(

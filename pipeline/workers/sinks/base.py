@@ -28,6 +28,10 @@ class Sink:
         """`encode` for many whole records. None if they must go one by one."""
         return None
 
+    def column(self, column: Any) -> Iterable[Any]:
+        """The values that a column of results gives its rows."""
+        return self.encoder.column(column)
+
     def write(self, bulk: Bulk, chunk: Chunk) -> dict[int, str]:
         """Returns what went wrong, by the record's index. It may be repeated."""
         raise NotImplementedError

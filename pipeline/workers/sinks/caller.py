@@ -1,5 +1,6 @@
 """Results that go back to a Python caller, as the job made them."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from pipeline.definition.shipping import pickled
@@ -10,3 +11,6 @@ from pipeline.workers.sinks.base import Sink
 class Caller(Sink):
     def encode(self, result: Any, key: Any, fingerprint: bytes, part: Part | None) -> bytes:
         return pickled(result)
+
+    def column(self, column: Any) -> Iterable[Any]:
+        return list(column)

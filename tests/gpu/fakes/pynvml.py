@@ -58,6 +58,12 @@ def nvmlDeviceGetMemoryInfo(handle):
     return SimpleNamespace(total=gpu["total"], free=gpu["total"] - gpu["used"])
 
 
+def nvmlDeviceGetUtilizationRates(handle):
+    if "load" not in _gpu(handle):
+        raise NVMLError("Not Supported")
+    return SimpleNamespace(gpu=_gpu(handle)["load"])
+
+
 def nvmlDeviceGetComputeRunningProcesses(handle):
     listed = _gpu(handle).get("processes", ())
     return [SimpleNamespace(pid=pid, usedGpuMemory=used) for pid, used in listed]

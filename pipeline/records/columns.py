@@ -1,0 +1,32 @@
+"""A batch's results as one dict, with a column for each field."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from pipeline.core.errors import BadRecord
+
+Columns = dict[str, Any]  # Lists, arrays or tensors, of one length.
+
+
+def checked_columns(returned: Mapping[str, Any], count: int) -> Columns:
+    advice = (
+        "It must return a list with one value for each item, or a dict whose every value is a "
+        "list, an array or a tensor with one row for each item."
+    )
+    if not returned:
+        raise BadRecord(f"infer returned an empty dict. {advice}")
+    for name, column in returned.items():
+        if not isinstance(column, list | tuple | range) and not len(getattr(column, "shape", ())):
+            what = f"a single {type(column).__name__}"
+        elif len(column) != count:
+            what = f"{len(column)} rows for {count} items"
+        else:
+            continue
+        raise BadRecord(f"infer returned a dict whose {name!r} holds {what}. {advice}")
+    return dict(returned)
+
+
+def rows_of(columns: Columns, values: Callable[[Any], Iterable[Any]] = iter) -> list[Any]:
+    names = list(columns)
+    rows = zip(*map(values, columns.values()), strict=True)
+    return [dict(zip(names, row, strict=False)) for row in rows]
