@@ -32,6 +32,22 @@ class TextJob(ModelJob):
     def infer(self, items: list[Any]) -> list[Any]:
         return self._results(items, self._columns([item["tokens"] for item in items]))
 
+    def _is_lean(self) -> bool:
+        hooks = ((getattr(self, name), getattr(TextJob, name)) for name in ("infer", "length"))
+        return all(getattr(own, "__func__", None) is built_in for own, built_in in hooks)
+
+    def _divide(self, items: list[Any]) -> tuple[list[Any], list[Any]]:
+        try:
+            return [item["tokens"] for item in items], [item["fields"] for item in items]
+        except (KeyError, TypeError, IndexError):
+            raise BadRecord(
+                f"An item of the {self.name} job must be a dict with tokens and fields, as its "
+                "own preprocess makes them."
+            ) from None
+
+    def _lengths(self, inputs: list[Any]) -> list[int]:
+        return [len(tokens) // TOKEN_BYTES or 1 for tokens in inputs]
+
     def _columns(self, tokens: list[bytes]) -> dict[str, Any]:
         """Run the model. Each stored field gets a new column, which may be on the device."""
         raise NotImplementedError

@@ -1,0 +1,18 @@
+import fake_cuda  # noqa: F401
+import torch
+
+from benchmarks import workloads
+from pipeline.jobs.embed import Embed
+
+WIDTH = 384
+
+
+class Instant(Embed):
+    """`embed` with a network that takes no time, so that all that is left is the host's work."""
+
+    collection = workloads.RESULTS
+    key = "id"
+
+    def load_model(self, device):
+        vectors = torch.rand(2**16, WIDTH)
+        self._network = lambda tokens: vectors[: len(tokens)]
