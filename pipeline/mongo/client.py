@@ -56,7 +56,9 @@ def connect(settings: MongoSettings, for_hooks: bool = False, **options: Any) ->
     """
     options |= {} if for_hooks else {"timeoutMS": None}
     uri = settings.uri or ""
-    unset = {name: value for name, value in _DEFAULTS.items() if name.lower() not in uri.lower()}
+    unset = {
+        name: value for name, value in _DEFAULTS.items() if f"{name}=".lower() not in uri.lower()
+    }
     try:
         if not uri.startswith(("mongodb://", "mongodb+srv://")):
             raise ValueError("it must start with mongodb:// or mongodb+srv://")

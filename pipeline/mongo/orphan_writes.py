@@ -34,7 +34,7 @@ def _under_way(collection: Collection[Any]) -> set[Any]:
     ]
     stages: list[dict[str, Any]] = [
         {"$currentOp": {}},
-        {"$match": {"appName": client.options.pool_options.appname, "$or": phases}},
+        {"$match": {"appName": client.options.pool_options.appname or "", "$or": phases}},
         {"$project": {"opid": 1}},
     ]
     return {each.get("opid") for each in primary(client.admin).aggregate(stages)}
