@@ -25,6 +25,7 @@ for name, command in {
     "plan": running.plan,
     "export": results.export,
     "failures": results.failures,
+    "report": results.report,
     "retry": submitting.retry,
     "mongo": results.mongo,
     "daemon": operating.daemon,

@@ -1,4 +1,4 @@
-"""`export`, `failures` and `mongo`."""
+"""`export`, `failures`, `report` and `mongo`."""
 
 import json
 import sys
@@ -12,6 +12,7 @@ import typer
 from pipeline.cli.flags import Json, with_flags
 from pipeline.cli.output import open_ledger, show, show_json
 from pipeline.core import log
+from pipeline.core.errors import UsageError
 
 RunId = Annotated[int | None, typer.Argument(metavar="[ID]", min=1, help="A run or a submission.")]
 
@@ -92,6 +93,27 @@ def failures(flags: Any, id: RunId = None, as_json: Json = False) -> None:
                 if entry
                 else "Nothing has run yet."
             )
+
+
+@with_flags("config state_dir")
+def report(
+    flags: Any,
+    id: RunId = None,
+    to: Annotated[Path, typer.Option(metavar="FILE", help="Where to.")] = Path("report.html"),
+) -> None:
+    """Write one self-contained HTML page about the latest run, or about ID."""
+    from pipeline.core.config import load_settings
+    from pipeline.runs.page import page_about
+
+    with open_ledger(load_settings(flags)) as ledger:
+        if not (entry := ledger.get(id) if id else ledger.latest()):
+            raise UsageError(f"Nothing has run yet with the state folder {ledger.state.path}.")
+        page = page_about(ledger, entry)
+    try:
+        to.write_bytes(page)
+    except OSError as error:
+        raise UsageError(f"Cannot write {to}: {error.strerror}. Give --to another name.") from None
+    log.say(f"Wrote {to}, about {entry.kind} {entry.id}.")
 
 
 @with_flags("config state_dir")

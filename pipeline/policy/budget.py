@@ -95,6 +95,14 @@ def is_tight(budget: Budget, ceiling: int) -> bool:
     return 2 * budget.climb.best >= min(budget.overflow, ceiling)
 
 
+def reason(budget: Budget, ceiling: int) -> str:
+    if 2 * budget.climb.best >= budget.overflow:
+        return "a larger batch ran out of memory"
+    if is_tight(budget, ceiling):
+        return "the device's free memory holds little more"
+    return "the fastest of the sizes tried so far"
+
+
 def shared_out(budget: Budget, lanes_before: int, lanes: int) -> Budget:
     """The same memory, for another number of streams."""
     climb = moved(budget.climb, budget.climb.best * lanes_before // lanes)

@@ -74,6 +74,16 @@ def resize(size: Size, load: Load, bounds: Bounds) -> Size:
     return replace(afresh(size, slots), shrunk=size.shrunk or slots < size.slots)
 
 
+def reason(size: Size, resized: Size, bounds: Bounds) -> str:
+    """Why `resize` changed the number of slots."""
+    if size.slots > bounds.ceiling:
+        return "the cores or the memory had no room for more"
+    if resized.before:
+        grew = resized.slots > size.slots
+        return "all were busy, with work waiting" if grew else "they seemed to slow each other"
+    return "the last step did not pay" if size.before else "they were mostly idle"
+
+
 def afresh(size: Size, slots: int) -> Size:
     return Size(slots, proven=size.proven, wobble=size.wobble, patience=size.patience)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from enum import StrEnum
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msgspec import Struct, field
 
@@ -166,6 +166,12 @@ class Staged(Struct, frozen=True):
     block: Block
 
 
+class Choice(NamedTuple):
+    what: str
+    value: int
+    reason: str
+
+
 class Credit(Struct, frozen=True):
     """How many more items a consumer wants, and its figures."""
 
@@ -178,6 +184,7 @@ class Credit(Struct, frozen=True):
     free_bytes: int = 0
     held_bytes: int = 0
     device_load: float = 1.0  # The share of the time in which the GPU computes, if it says.
+    choices: Sequence[Choice] = ()
 
 
 class Waiting(Struct, frozen=True):

@@ -12,6 +12,7 @@ from pipeline.protocol.messages import Store
 from pipeline.protocol.orders import Block, Check, Survey
 from pipeline.protocol.stages import Priority
 from pipeline.runs.failures import Failures
+from pipeline.runs.history import Historian
 from pipeline.runs.report import Report
 from pipeline.runs.sources import source_for
 from pipeline.runs.sources.base import Place, Settled
@@ -30,6 +31,7 @@ class Run:
         self.summary = Summary()
         self.source = source_for(place, entry.request, records)
         self.report = Report(place.session, self.summary, self.source)
+        self._historian = Historian(place, entry.id, self.summary)
         failures = Failures(place.ledger, entry.id, place.presence.target)
         self._tracker = Tracker(self.summary, failures)
         self._feed = self._open_feed()
@@ -51,6 +53,7 @@ class Run:
         finally:
             self._feed.cancel()
             self.report.conclude()
+            self._historian.look(self.summary.seconds, last=True)
 
     def wind_down(self) -> None:
         """Finish only the records that have been started."""
@@ -137,6 +140,7 @@ class Run:
             ledger.set_source(target, info.version, info.source_hash)
 
     def _publish(self) -> None:
+        self._historian.look(time.monotonic() - self.report.started)
         if (now := time.monotonic()) - self._published_at > _PUBLISH_SECONDS:
             self._published_at = now
             self._place.presence.publish({"run": self.entry.id, **self.report.live()})

@@ -114,6 +114,7 @@ class Crew:
 
     def __init__(self, stage: Stage, slots: int, own_hook: bool = False, serial: bool = False):
         self.stage, self.slots = stage, slots
+        self.reason = "one for each device"  # Why it has that many slots.
         self.serial = serial  # Its hook never runs in more processes than it has slots.
         self.threaded = TRAITS[stage].threaded and not serial
         self.bulk = TRAITS[stage].bulk and not own_hook

@@ -16,6 +16,7 @@ class StageFigures(Struct, frozen=True):
     processes: int
     queue_fill: float
     meter: Meter
+    reason: str
 
 
 class Figures(Struct, frozen=True):
@@ -36,6 +37,7 @@ def figures_of(flow: Flow, load_seconds: float, waiting_for: str | None, advice:
                 len(crew.workers),
                 flow.queue_fill(crew),
                 replace(crew.meter),
+                crew.reason,
             )
             for crew in crews
         ],

@@ -55,6 +55,8 @@ class Scheduler:
         if stores:
             slots = plan.slots_of(Stage.WRITE)
             crews.append(Crew(Stage.WRITE, slots, info.custom_write, info.serial_write))
+        for crew in crews:
+            crew.reason = plan.slots[crew.stage].reason if crew.stage in plan.slots else crew.reason
         self._flow = Flow(pool, crews, memory, settings.limits.call_seconds)
         self._crews = self._flow.crews
         self._staffing = Staffing(pool, self._crews, list(plan.devices), job, cores)
@@ -261,6 +263,7 @@ class Scheduler:
             log.say(f"Adding a consumer on {device.label}, which waits for the job's Python.")
             self.devices.append(device)
             self._crews[Stage.INFER].slots = len(self.devices)
+            self._crews[Stage.INFER].reason = f"{device.label} waited for the job's Python"
         if self._staffing.consumer_cores != self._sizer.consumer_cores:
             self._staffing.consumer_cores = cores = self._sizer.consumer_cores
             for worker in self._crews[Stage.INFER].active:

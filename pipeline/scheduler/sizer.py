@@ -138,8 +138,10 @@ class Sizer:
         backlog = 0 if queueing else period.backlog / period.elapsed
         load = sizing.Load(busy, backlog, rate)
         size = replace(self._sizes[crew.stage], slots=crew.slots)
-        size = sizing.resize(size, load, self._bounds(crew, used, idle, affordable))
-        self._sizes[crew.stage], crew.slots = size, size.slots
+        resized = sizing.resize(size, load, bounds := self._bounds(crew, used, idle, affordable))
+        if resized.slots != size.slots:
+            crew.reason = sizing.reason(size, resized, bounds)
+        self._sizes[crew.stage], crew.slots = resized, resized.slots
 
     def _bounds(self, crew: Crew, used: float, idle: float, affordable: int) -> sizing.Bounds:
         planned, stride = self._planned[crew.stage], sizing.stride(used, idle)

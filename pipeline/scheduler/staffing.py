@@ -77,7 +77,8 @@ class Staffing:
             )
             wanted = min(self._most_identifiers, 1 + blocks // _BLOCKS_AN_IDENTIFIER)
             crew.thread_processes = max(crew.thread_processes, wanted)
-            crew.slots = max(crew.slots, 2 * wanted)
+            if crew.slots < 2 * wanted:
+                crew.slots, crew.reason = 2 * wanted, "much of the input was waiting to be read"
         active = crew.active
         if len(active) > crew.processes:
             min(active, key=lambda worker: len(worker.tasks)).move(WorkerState.RETIRING)

@@ -335,6 +335,7 @@ class Infer(Handler):
                 pace.lanes,
                 self._free_bytes,
                 *self._footprint,
+                choices=pace.choices if due else last.choices,
             )
             self.context.channel.send(self._reported)
 

@@ -9,7 +9,7 @@ from pipeline.policy import batching
 from pipeline.policy import budget as policy
 from pipeline.policy.batching import Batch, Entry
 from pipeline.policy.climb import Climb, capped, moved, without_trial
-from pipeline.protocol.messages import Role
+from pipeline.protocol.messages import Choice, Role
 
 _PERIOD_SECONDS = 0.4
 _STALE_SECONDS = 1.5
@@ -67,6 +67,25 @@ class Pace:
     @property
     def appetite(self) -> int:
         return batching.appetite(self._planned_items, self.span, self.lanes, self._rate)
+
+    @property
+    def choices(self) -> list[Choice]:
+        """The sizes that are settled on, whatever is on trial."""
+        if self._fixed_streams or not self._on_gpu:
+            is_safe = self._role.info.thread_safe
+            why = "one for each spare core" if is_safe else "infer is not thread_safe"
+            streams = self.lanes, "set by device.streams" if self._fixed_streams else why
+        else:
+            streams = self._streams.best, "so that copies overlap the model, as many as is fastest"
+        if self.fixed_items:
+            is_set = self._role.settings.device.batch_size != "auto"
+            batch = self.fixed_items, "set by device.batch_size" if is_set else "one call a record"
+        elif self._budget:
+            items = max(1, round(self._budget.climb.best / self._mean_length))
+            batch = items, policy.reason(self._budget, self._memory_ceiling)
+        else:
+            return []
+        return [Choice("batch size", *batch), Choice("streams", *streams)]
 
     @property
     def _planned_items(self) -> float:
