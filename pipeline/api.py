@@ -22,7 +22,9 @@ from pipeline.state.ledger import Request
 Runnable = Job | type[Job] | str | os.PathLike[str]
 
 
-def run(job: Runnable, inputs: Any, *, force: bool = False, **flags: Any) -> Summary:
+def run(
+    job: Runnable, inputs: Any, *, force: bool = False, profile: bool = False, **flags: Any
+) -> Summary:
     """Run a job on paths, or on an iterable of dicts, and store the results.
 
     The keywords are the flags of `pipeline run`. Failed records are counted in the summary;
@@ -35,7 +37,8 @@ def run(job: Runnable, inputs: Any, *, force: bool = False, **flags: Any) -> Sum
     first = list(itertools.islice(rest, 1))
     given = itertools.chain(first, rest)
     are_paths = bool(first) and isinstance(first[0], str | os.PathLike)
-    request = Request(sources=find_sources(list(given)) if are_paths else [], force=force)
+    sources = find_sources(list(given)) if are_paths else []
+    request = Request(sources=sources, force=force, profile=profile)
     with Progress() as progress:
         summary = run_once(settings, spec, request, None if are_paths else given, progress.show)
     log.say(f"{summary}\n{summary.verdict}")

@@ -16,6 +16,7 @@ Inputs = Annotated[
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Force = Annotated[bool, Option("--force", help="Recompute what is already stored.")]
+Profile = Annotated[bool, Option("--profile", help="Find the bottleneck's hottest lines.")]
 Command = Callable[..., None]
 
 _FLAGS: dict[str, tuple[Any, str, str]] = {

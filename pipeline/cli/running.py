@@ -4,19 +4,26 @@ import contextlib
 import sys
 from typing import Any, NoReturn
 
-from pipeline.cli.flags import Force, Inputs, Json, with_flags
+from pipeline.cli.flags import Force, Inputs, Json, Profile, with_flags
 from pipeline.cli.output import conclude, show, show_json
 from pipeline.core import log
 
 
 @with_flags()
-def run(flags: Any, inputs: Inputs, force: Force = False, as_json: Json = False) -> None:
+def run(
+    flags: Any,
+    inputs: Inputs,
+    force: Force = False,
+    profile: Profile = False,
+    as_json: Json = False,
+) -> None:
     """Run the job on the inputs, skipping what is already stored."""
     from pipeline.core.config import load_settings
     from pipeline.inputs.sources import find_sources
     from pipeline.state.ledger import Request
 
-    run_now(load_settings(flags), Request(sources=find_sources(inputs), force=force), as_json)
+    settings = load_settings(flags)
+    run_now(settings, Request(sources=find_sources(inputs), force=force, profile=profile), as_json)
 
 
 def run_now(settings: Any, request: Any, as_json: bool) -> NoReturn:

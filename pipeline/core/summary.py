@@ -20,6 +20,7 @@ class Summary:
     bottleneck: str | None = None
     verdict: str = field(default="", repr=False)
     stages: list[dict[str, Any]] = field(default_factory=list, repr=False)
+    hot_lines: list[dict[str, Any]] | None = field(default=None, repr=False)  # If profiled.
 
     @property
     def finished(self) -> int:
@@ -27,7 +28,8 @@ class Summary:
 
     def as_json(self) -> dict[str, Any]:
         counts = {name: getattr(self, name) for name in COUNTS}
-        return {**counts, "seconds": round(self.seconds, 3), "bottleneck": self.bottleneck}
+        hot = {} if self.hot_lines is None else {"hot_lines": self.hot_lines}
+        return {**counts, "seconds": round(self.seconds, 3), "bottleneck": self.bottleneck, **hot}
 
     def __str__(self) -> str:
         shown = [name for name in COUNTS[1:] if getattr(self, name) or name == "stored"]

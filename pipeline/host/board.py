@@ -69,6 +69,7 @@ class Board:
         self._words = memoryview(mmap.mmap(descriptor, _BOARD_BYTES)).cast("q")
         self._local = threading.local()
         self._handing_out = threading.Lock()
+        self._slots: dict[int, Slot] = {}  # By thread.
 
     @property
     def slot(self) -> Slot:
@@ -77,7 +78,11 @@ class Board:
                 self._words[_SLOTS_USED] += 1
                 start = self._words[_SLOTS_USED] * _SLOT_WORDS
             self._local.slot = Slot(self._words[start : start + _SLOT_WORDS])
+            self._slots[threading.get_ident()] = self._local.slot
         return self._local.slot  # type: ignore[no-any-return]
+
+    def threads_at_work(self) -> list[int]:
+        return [thread for thread, slot in self._slots.copy().items() if slot.words[_COUNT]]
 
     def excuse(self) -> None:
         """Restart the clock on every call, because the delay is not the records' fault."""

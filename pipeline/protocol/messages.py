@@ -80,6 +80,7 @@ class Role(Struct, frozen=True):
     cores: int = 1
     first_batch: int = 1
     consumers: int = 1  # On its device.
+    profiled: bool = False
 
 
 class Task(Struct, frozen=True):
@@ -187,6 +188,24 @@ class Credit(Struct, frozen=True):
     choices: Sequence[Choice] = ()
 
 
+class Line(NamedTuple):
+    file: str
+    number: int
+    function: str
+    code: str
+
+
+class Sampled(Struct, frozen=True):
+    """The time spent on records since the last of these, and each of the job's lines' part."""
+
+    seconds: float = 0.0
+    lines: dict[Line, float] = field(default_factory=dict)
+
+    def plus(self, more: "Sampled") -> "Sampled":
+        added = {line: self.lines.get(line, 0.0) + each for line, each in more.lines.items()}
+        return Sampled(self.seconds + more.seconds, self.lines | added)
+
+
 class Waiting(Struct, frozen=True):
     """A thread cannot go on, for a reason that is no record's fault."""
 
@@ -258,4 +277,4 @@ class Vanished(Struct, frozen=True):
 
 
 Report = Ready | Processed | Answered | Staged | Credit | Waiting | Resumed | Notice | Fatal
-Event = Report | Unusable | Died | Usage | Vanished
+Event = Report | Sampled | Unusable | Died | Usage | Vanished

@@ -13,6 +13,7 @@ from pipeline.protocol.orders import Block, Check, Survey
 from pipeline.protocol.stages import Priority
 from pipeline.runs.failures import Failures
 from pipeline.runs.history import Historian
+from pipeline.runs.profile import add_hot_lines
 from pipeline.runs.report import Report
 from pipeline.runs.sources import source_for
 from pipeline.runs.sources.base import Place, Settled
@@ -31,6 +32,8 @@ class Run:
         self.summary = Summary()
         self.source = source_for(place, entry.request, records)
         self.report = Report(place.session, self.summary, self.source)
+        if entry.request.profile:
+            place.session.scheduler.profile()
         self._historian = Historian(place, entry.id, self.summary)
         failures = Failures(place.ledger, entry.id, place.presence.target)
         self._tracker = Tracker(self.summary, failures)
@@ -53,6 +56,8 @@ class Run:
         finally:
             self._feed.cancel()
             self.report.conclude()
+            if self.entry.request.profile:
+                add_hot_lines(self.summary, self._place.session.scheduler.figures())
             self._historian.look(self.summary.seconds, last=True)
 
     def wind_down(self) -> None:

@@ -12,7 +12,7 @@ from pipeline.policy.blame import Replay
 from pipeline.policy.chunking import Cost
 from pipeline.policy.sizing import MOST_THREADS
 from pipeline.pools.pool import Handle
-from pipeline.protocol.messages import Credit, Device, Parcel, Usage
+from pipeline.protocol.messages import Credit, Device, Parcel, Sampled, Usage
 from pipeline.protocol.orders import Check, Order
 from pipeline.protocol.stages import TRAITS, Priority, Stage
 from pipeline.scheduler.feed import Feed, FeedState
@@ -125,6 +125,7 @@ class Crew:
         self.workers: list[Worker] = []
         self.meter = Meter()
         self.cost = Cost()
+        self.sampled = Sampled()
         self.is_blocked = False
         self.early_deaths = 0
 

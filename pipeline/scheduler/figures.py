@@ -3,7 +3,7 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
-from pipeline.protocol.messages import Credit, Device
+from pipeline.protocol.messages import Credit, Device, Sampled
 from pipeline.protocol.orders import Check, Prepare
 from pipeline.protocol.stages import Priority, Stage
 from pipeline.scheduler.crew import Crew, Meter, WorkerState
@@ -17,6 +17,7 @@ class StageFigures(Struct, frozen=True):
     queue_fill: float
     meter: Meter
     reason: str
+    sampled: Sampled
 
 
 class Figures(Struct, frozen=True):
@@ -38,6 +39,7 @@ def figures_of(flow: Flow, load_seconds: float, waiting_for: str | None, advice:
                 flow.queue_fill(crew),
                 replace(crew.meter),
                 crew.reason,
+                crew.sampled,
             )
             for crew in crews
         ],

@@ -93,6 +93,10 @@ class Scheduler:
         """Start every worker now, and replace those that die even while there is no work."""
         self._staffing.keep_warm = True
 
+    def profile(self) -> None:
+        """Workers that start from now on say which of the job's lines take their time."""
+        self._staffing.profiled = True
+
     def raise_fault(self) -> None:
         if self._flow.fault:
             raise self._flow.fault
@@ -147,6 +151,8 @@ class Scheduler:
                 self._credit(worker, event)
             case said.Usage():
                 self._usage(worker, event)
+            case said.Sampled():
+                worker.crew.sampled = worker.crew.sampled.plus(event)
             case said.Ready():
                 worker.move(WorkerState.READY)
                 worker.crew.early_deaths = 0

@@ -32,6 +32,7 @@ class Staffing:
         self.workers: dict[Handle, Worker] = {}
         self.keep_warm = False  # Staff every stage even while it has no work.
         self.timid = False  # Consumers start with batches of one.
+        self.profiled = False
         self.consumer_cores = 1
 
     def review(self) -> None:
@@ -105,6 +106,7 @@ class Staffing:
             self.consumer_cores,
             first_batch(self._settings, device).value if device and not self.timid else 1,
             self.devices.count(device) if device else 1,
+            self.profiled,
         )
         worker = Worker(self._pool.start(role), crew, device)
         self.workers[worker.handle] = worker

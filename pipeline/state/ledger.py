@@ -31,6 +31,7 @@ class Request(Struct, frozen=True):
     settings: dict[str, Any] = field(default_factory=dict)  # In place of `given`, in older runs.
     given: list[Given] = field(default_factory=list)  # Of a run, for `retry` to start from.
     force: bool = False
+    profile: bool = False
     snapshot: str = ""  # Its folder in the spool, where the sources' paths start.
     retry: int | None = None  # The run whose failures are the input; 0 for every run.
     target: str | None = None  # Where those failures were.

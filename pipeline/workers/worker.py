@@ -74,6 +74,10 @@ def serve(descriptors: Descriptors, loaded: LoadedJob | None) -> NoReturn:
         if role.spec is not None:
             context.job = (loaded or LoadedJob(role.spec)).instance()
         handler = _HANDLERS[role.stage](context)
+        if role.profiled and role.spec is not None:
+            from pipeline.workers.sampler import sample_forever
+
+            context.start_thread(lambda: sample_forever(context))
         gc.freeze()
         channel.send(Ready(context.job._advice() if role.device else ""))
         while not isinstance(message := channel.receive(), Leave):

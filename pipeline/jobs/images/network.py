@@ -5,7 +5,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from PIL import Image
 from safetensors.torch import load_file
@@ -19,6 +18,7 @@ from pipeline.jobs.images.resnet import ResNet
 from pipeline.jobs.images.vit import Transformer
 from pipeline.jobs.networks.choice import Network, Recipe, load_network, quicker_route
 from pipeline.jobs.networks.linears import Linear, Prepacked
+from pipeline.records.stacking import stack
 
 Body = Callable[[Tensor], Tensor]  # From normalised pixels, with the colours last, to float32 rows.
 
@@ -70,7 +70,7 @@ class _Feeder:
 
     @torch.inference_mode()
     def __call__(self, items: list[Any]) -> Tensor:
-        pixels = torch.from_numpy(np.stack([each["pixels"] for each in items])).to(self._device)
+        pixels = stack(items, "pixels", device=self._device)
         pieces = pixels.chunk(-(-len(items) // _MOST_ON_A_CPU) if self._device == "cpu" else 1)
         return torch.cat([self._body(self._shift.addcmul(each, self._scale)) for each in pieces])
 
