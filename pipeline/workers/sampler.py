@@ -14,7 +14,6 @@ import time
 from collections import defaultdict
 from types import FrameType
 
-import pipeline
 from pipeline.protocol.messages import Line, Sampled
 from pipeline.workers.context import Context
 
@@ -22,7 +21,7 @@ _INTERVAL_SECONDS = 0.02  # On average. It varies, so as not to fall in step wit
 _SEND_SECONDS = 0.1  # What the end of a run may lose.
 # We must take the GIL, or we would see only the lines that give it up, as a read does.
 _SWITCH_SECONDS = 0.0002
-_PACKAGE = os.path.dirname(pipeline.__file__) + os.sep
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _WORKERS, _BUILT_IN_JOBS = (f"{_PACKAGE}{name}{os.sep}" for name in ("workers", "jobs"))
 _LIBRARIES = sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()
 

@@ -111,14 +111,14 @@ def test_classify_images_merges_transformers_labels_for_bytes(project):
 
 @pytest.mark.parametrize("kind", [EmbedImages, ClassifyImages])
 @pytest.mark.parametrize("name", MODELS)
-def test_each_network_gives_transformers_rows(tmp_path, monkeypatch, capfd, name, kind):
+def test_each_network_gives_transformers_rows(tmp_path, monkeypatch, caplog, name, kind):
     model = save_model(tmp_path, name, kind is ClassifyImages)
     if name not in ("swiglu", "convnext") and (name, kind) != ("dinov2", ClassifyImages):
         monkeypatch.delattr(network, "_library_body")
     job, images = tiny.loaded(kind, tmp_path), [PHOTO.rotate(30 * n) for n in range(9)]
     expected = reference(model, tmp_path, images)
     assert (job._network(items_of(job, images)) - expected).abs().max() < 0.003 * expected.std()
-    assert "more slowly" not in capfd.readouterr().err
+    assert "more slowly" not in caplog.text
 
 
 def test_a_model_of_images_and_text_embeds_the_image(tmp_path):
@@ -260,10 +260,10 @@ def test_fastest_rounds_only_as_far_as_is_allowed(tmp_path, monkeypatch, least_c
     assert torch.cosine_similarity(rows, reference(model, tmp_path, [PHOTO])) > 0.999
 
 
-def test_a_fast_path_that_is_wrong_gives_way(tmp_path, monkeypatch, capfd):
+def test_a_fast_path_that_is_wrong_gives_way(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(resnet._Fused, "then_relu", resnet._Fused.__call__)
     model, job = save_model(tmp_path, "resnet"), tiny.loaded(EmbedImages, tmp_path)
-    assert "fast path failed a check" in capfd.readouterr().err
+    assert "fast path failed a check" in caplog.text
     expected = reference(model, tmp_path, [PHOTO])
     assert torch.allclose(job._network(items_of(job, [PHOTO])), expected, atol=0.01)
 
@@ -272,6 +272,8 @@ def test_a_fast_path_that_is_wrong_gives_way(tmp_path, monkeypatch, capfd):
 def test_on_fake_cuda_tensors_nothing_mixes_devices_or_waits(tmp_path, monkeypatch, name):
     weights = save_model(tmp_path, name) and network.load_file(tmp_path / "model.safetensors")
     monkeypatch.setattr(network, "load_file", lambda _: weights)
+    pixels = torch.zeros(3, *[35 if name == "dinov2" else 32] * 2, 3, dtype=torch.uint8)
+    monkeypatch.setattr(network, "stack", lambda *_, device: pixels.to(device))
     with FakeTensorMode(allow_non_fake_inputs=True), WithoutDriver():
         job = tiny.loaded(EmbedImages, tmp_path, "cuda:0")
         rows = job._network(items_of(job, [PHOTO] * 3))

@@ -24,7 +24,7 @@ from pipeline.state.folder import StateFolder
 from pipeline.state.ledger import FailedRecord, Ledger, Request
 
 GIB = 2**30
-MARKUP = "</pre></title><script>document.title='ran'</script><img src=missing.png>&amp;{{ 7*7 }}"
+MARKUP = "</pre></title><script>alert('ran')</script><img src=missing>&amp;{{ 7*7 }}"
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ _MOST_TRACKED = 1_000
 _MOST_SHOWN = 20
 _EXAMPLES = 3
 # What differs from one record to the next: quoted text, paths, and words that hold a digit.
-_PARTICULARS = re.compile(r"""(?<!\w)(?:'[^']*'|"[^"]*"|/[^:]*\.\w+)|\S*[\d/]\S*""")
+_PARTICULARS = re.compile(r"""(?<!\w)(?:'[^']*'|"[^"]*"|/[^:]*\.\w+)|[\w./-]*[\d/][\w./-]*""")
 
 
 class Causes(NamedTuple):
