@@ -16,6 +16,7 @@ from PIL import Image, ImageOps
 from pyarrow import parquet
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+from pipeline import stack
 from pipeline.core.errors import BadRecord, CannotFinish, UsageError
 from pipeline.jobs.images import framing, network, resnet
 from pipeline.jobs.images.decoding import decoded
@@ -272,8 +273,9 @@ def test_a_fast_path_that_is_wrong_gives_way(tmp_path, monkeypatch, caplog):
 def test_on_fake_cuda_tensors_nothing_mixes_devices_or_waits(tmp_path, monkeypatch, name):
     weights = save_model(tmp_path, name) and network.load_file(tmp_path / "model.safetensors")
     monkeypatch.setattr(network, "load_file", lambda _: weights)
-    pixels = torch.zeros(3, *[35 if name == "dinov2" else 32] * 2, 3, dtype=torch.uint8)
-    monkeypatch.setattr(network, "stack", lambda *_, device: pixels.to(device))
+    monkeypatch.setattr(  # A fake tensor has no pinned memory to fill.
+        network, "stack", lambda *given, device: torch.from_numpy(stack(*given)).to(device)
+    )
     with FakeTensorMode(allow_non_fake_inputs=True), WithoutDriver():
         job = tiny.loaded(EmbedImages, tmp_path, "cuda:0")
         rows = job._network(items_of(job, [PHOTO] * 3))
