@@ -4,6 +4,7 @@ It goes by the clock, so a line that waits counts like one that computes.
 """
 
 import functools
+import gc
 import linecache
 import os
 import random
@@ -46,10 +47,16 @@ def sample_forever(context: Context) -> None:
 
 def _current_lines(context: Context) -> list[Line | None]:
     """One for each thread that has records in hand. No frame outlives this, nor so its tensors."""
-    threads = context.board.threads_at_work()
-    frames = sys._current_frames() if threads else {}
-    module = type(context.job).__module__
+    if not (threads := context.board.threads_at_work()):
+        return []
+    # Python 3.11 may collect garbage while it makes a frame's object. A finalizer can then let the
+    # frame's thread run on, and we would read freed memory.
+    module, was_collecting = type(context.job).__module__, gc.isenabled()
+    gc.disable()
+    frames = sys._current_frames()
     places = [_place_of(frames.get(thread), module) for thread in threads]
+    if was_collecting:
+        gc.enable()
     return [_line(*place) if place else None for place in places]
 
 

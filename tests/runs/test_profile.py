@@ -92,3 +92,27 @@ def test_only_the_bottlenecks_lines_that_matter_are_listed():
     add_hot_lines(summary := Summary(bottleneck="write"), figures)
     assert summary.as_json()["hot_lines"] == [] and "No line of the job" in summary.verdict
     assert "hot_lines" not in Summary().as_json()
+
+
+def test_a_collection_of_garbage_that_lets_other_threads_run_crashes_nothing(project):
+    project.python("""
+        import gc, os, threading, time
+        from types import SimpleNamespace
+        from pipeline.workers import sampler
+
+        def deep(n):
+            return deep(n - 1) if n else time.sleep(0)
+
+        def work():
+            while True:
+                deep(9), deep(400)
+
+        (worker := threading.Thread(target=work)).start()
+        gc.callbacks.append(lambda *_: threading.current_thread() is worker or time.sleep(0))
+        gc.set_threshold(3)
+        sampler._is_the_jobs = lambda *_: False  # So that it walks the whole stack.
+        board = SimpleNamespace(threads_at_work=lambda: [worker.ident])
+        for _ in range(1000):
+            sampler._current_lines(SimpleNamespace(job=None, board=board))
+        os._exit(0 if gc.isenabled() else 1)
+    """)

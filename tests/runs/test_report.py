@@ -3,6 +3,7 @@
 import contextlib
 import os
 import random
+import re
 import shutil
 from types import SimpleNamespace
 
@@ -70,7 +71,10 @@ def test_a_long_run_has_a_short_history_that_keeps_its_totals_and_its_peak(ledge
     assert [each.what for each in kept.changes].count("batch size on GPU 0") == 1
     assert kept.changes[0].seconds == 60 and kept.changes[-1].after == run.slots
     charts = charts_of(kept)
-    assert charts.top_rate == 10 and charts.busy["lookup"].count("V50.0") == len(kept.samples) - 1
+    assert charts.top_rate == 10 and set(re.findall(r"V(\d+)", charts.busy["lookup"])) == {
+        "50",
+        "100",
+    }
     page = page_about(ledger, ledger.get(run.id)).decode()
     assert "at most 79 GiB of 80 GiB" in page and f"{kept.changes_left_out:,} changes" in page
 

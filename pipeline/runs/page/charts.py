@@ -31,7 +31,7 @@ def charts_of(history: History) -> Charts | None:
     finished = _rates(bars, (each.finished for each in bars))
     top = _round_above(max(finished))
     busy = {
-        stage: _rates(samples, (each.busy_seconds[stage] for each in samples))
+        stage: _rates(bars, (each.busy_seconds[stage] for each in bars))
         for stage in samples[0].busy_seconds
     }
     totals = history.total_bytes
@@ -41,7 +41,7 @@ def charts_of(history: History) -> Charts | None:
         top,
         _outline(bars, finished, top),
         _outline(bars, _rates(bars, (each.failed for each in bars)), top),
-        {stage: _outline(samples, shares, 1) for stage, shares in busy.items()},
+        {stage: _outline(bars, shares, 1) for stage, shares in busy.items()},
         {name: _outline(samples, each[1:], totals[name]) for name, each in used.items()},
         {name: max(each) for name, each in used.items()},
     )
