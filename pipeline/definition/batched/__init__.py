@@ -1,0 +1,1 @@
+"""`pipeline.batched`: code that takes one record, with its calls to the model joined."""

@@ -1,0 +1,89 @@
+"""The `with` blocks that a call is made in. While a record waits, others would run inside them."""
+
+import contextlib
+import dis
+import functools
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import Any
+
+# torch's are carried by `Modes`; the last two are what its decorators enter.
+_HARMLESS = {
+    *("nullcontext", "open", "suppress"),
+    *("autocast", "inference_mode", "no_grad", "set_grad_enabled"),
+    *("autocast_instance", "ctx_factory"),
+}
+_DEVICES = "cpu", "cuda"
+
+# torch's state for a thread: inference mode, gradients, and each device's autocast type or False.
+Modes = tuple[Any, ...]
+
+
+def modes() -> Modes:
+    if not (torch := sys.modules.get("torch")):
+        return ()
+    return (
+        torch.is_inference_mode_enabled(),
+        torch.is_grad_enabled(),
+        torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
+        torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
+    )
+
+
+@contextlib.contextmanager
+def under(wanted: Modes) -> Iterator[None]:
+    """Unlike torch's own blocks, these may end in any order: each restores all that it found."""
+    if not wanted or wanted == (before := modes()):
+        yield
+        return
+    torch = sys.modules["torch"]
+
+    def apply(state: Modes) -> None:
+        torch._C._set_grad_enabled(state[1])
+        for device, dtype in zip(_DEVICES, state[2:], strict=True):
+            torch.set_autocast_enabled(device, bool(dtype))
+            if dtype:
+                torch.set_autocast_dtype(device, dtype)
+        torch.clear_autocast_cache()  # It holds weights in the type of whoever came first.
+
+    try:
+        with torch._C._InferenceMode(wanted[0]):
+            apply(wanted)
+            yield
+    finally:
+        apply(before)
+
+
+def unknown_block(frame: FrameType | None, outermost: CodeType | None = None) -> str:
+    """Where the innermost block is that may not be left open, or ""."""
+    while frame is not None and frame.f_code is not outermost:
+        if place := _unknown_block(frame.f_code, frame.f_lasti):
+            return place
+        frame = frame.f_back
+    return ""
+
+
+@functools.lru_cache(4096)
+def _unknown_block(code: CodeType, offset: int) -> str:
+    bytecode: Any = dis.Bytecode(code)
+    steps, entries = list(bytecode), bytecode.exception_entries
+    exits = {each.offset - 2 for each in steps if each.opname == "WITH_EXCEPT_START"}
+    for _ in entries:  # From handler to enclosing handler, as an exception would go.
+        offset = next((each.target for each in entries if each.start <= offset < each.end), -1)
+        if offset in exits:
+            body = min(each.start for each in entries if each.target == offset)
+            before = [each for each in steps if each.offset < body]
+            manager = before[-2].positions  # Its last step, which spans it, and then it is entered.
+            names = [each.argval for each in before if _starts_in(each.positions, manager)]
+            if not any(type(name) is str and name in _HARMLESS for name in names):
+                return f"{Path(code.co_filename).name} line {manager.lineno}"
+    return ""
+
+
+def _starts_in(step: Any, span: Any) -> bool:
+    if None in (*step, *span):
+        return False
+    start = step.lineno, step.col_offset
+    return bool((span.lineno, span.col_offset) <= start < (span.end_lineno, span.end_col_offset))

@@ -1,0 +1,112 @@
+"""One record's call of a batched function, and the one call that is made for many."""
+
+from collections.abc import Callable, Collection, Hashable, Sequence
+from contextvars import copy_context
+from types import CodeType, FrameType
+from typing import Any
+
+from pipeline.core.errors import BadRecord
+from pipeline.definition.batched import blocks, rows
+from pipeline.definition.batched.wrapper import Batched
+
+
+class WrongRows(BadRecord):
+    pass
+
+
+class Call:
+    """Its `result` or its `error` is set by `answer`."""
+
+    __slots__ = "arguments", "columns", "context", "error", "key", "modes", "result", "size", "to"
+
+    def __init__(self, to: Batched, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.to, self.arguments = to, (args, kwargs)
+        self.columns: list[Any] = []
+        self.key: Hashable = rows.layout(self.arguments if kwargs else args, self.columns)
+        sizes = set(map(len, self.columns))
+        self.size = sizes.pop() if len(sizes) == 1 else None
+        self.result: Any = None
+        self.error: BaseException | None = None
+
+    @property
+    def name(self) -> str:
+        return self.to._batched_label[0]
+
+    def obstacle(self, caller: FrameType, outermost: CodeType, changes_arguments: bool) -> str:
+        """Why it cannot wait for other calls, or ""."""
+        if not self.columns:
+            return "it gets no list, array or tensor that could be joined."
+        if self.size is None:
+            return (
+                "the lists or arrays that it gets differ in length. "
+                "Pass what is no batch as a tuple, or bind it with functools.partial."
+            )
+        if changes_arguments:
+            return "it changes its arguments. Let it work on a copy."
+        if place := blocks.unknown_block(caller, outermost):
+            return (
+                f"it is called inside the `with` block of {place}, which other records would run "
+                "in too. Move the block into the batched function, or the call out of it."
+            )
+        return ""
+
+    def make_alone(self) -> Any:
+        args, kwargs = self.arguments
+        result = self.to.__wrapped__(*args, **kwargs)
+        if self.size:  # So that whether a record fails does not depend on its company.
+            self.share_out(result, [self.size])
+        return result
+
+    def set_aside(self, private_variables: Collection[Any]) -> None:
+        """Take what the call depends on, before another record can change it."""
+        self.columns = list(map(rows.own, self.columns))
+        self.context, self.modes = copy_context(), blocks.modes()
+        variables = self.context and frozenset(
+            (variable, rows.as_key(value))
+            for variable, value in self.context.items()
+            if variable not in private_variables
+        )
+        has_keywords = bool(self.arguments[1])
+        self.key = self.to._batched_identity, has_keywords, self.key, self.modes, variables or None
+
+    def share_out(self, result: Any, sizes: list[int]) -> Sequence[Any]:
+        try:
+            return rows.shared_out(result, sizes)
+        except rows.NoRows as problem:
+            raise WrongRows(
+                f"{self.name} returned {problem}. A batched function must return a row for each "
+                "row that it gets: a list, an array or a tensor, or a dict or a tuple of those. "
+                "Several inputs go in a tuple or a dict, since a list is itself a batch."
+            ) from None
+
+
+def answer(calls: Sequence[Call], is_shared: Callable[[BaseException], bool]) -> int:
+    """Make like calls as one, and as halves if that raises. Returns how many were made.
+
+    An error that `is_shared` is no one call's fault, and is raised.
+    """
+    first = calls[0]
+    try:
+        columns = map(rows.joined, zip(*[call.columns for call in calls], strict=True))
+        args, kwargs = rows.with_columns(first.arguments, columns.__next__)
+        with blocks.under(first.modes):
+            result = first.context.run(first.to.__wrapped__, *args, **kwargs)
+            shares = first.share_out(result, [call.size or 0 for call in calls])
+    except (Exception, SystemExit) as error:
+        if len(calls) == 1:
+            first.error = error
+            return 1
+        if is_shared(error):
+            raise
+        miscounted = str(error) if isinstance(error, WrongRows) else ""
+    else:
+        for call, share in zip(calls, shares, strict=True):
+            call.result = share
+        return 1
+    args = kwargs = result = None  # They may hold the device's memory.
+    half = len(calls) // 2
+    made = 1 + answer(calls[:half], is_shared) + answer(calls[half:], is_shared)
+    if miscounted and not any(call.error for call in calls):  # The function is at fault, then.
+        for call in calls:
+            call.error = WrongRows(miscounted)
+    return made
