@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from pipeline.api import map, run
     from pipeline.core.errors import CannotFinish, PipelineError, RecordError, UsageError
     from pipeline.core.summary import Summary
+    from pipeline.definition.batched.wrapper import batched
     from pipeline.definition.job import Job
     from pipeline.mongo.join import join
     from pipeline.records.stacking import stack
@@ -18,6 +19,7 @@ __all__ = [
     "RecordError",
     "Summary",
     "UsageError",
+    "batched",
     "join",
     "map",
     "run",
@@ -32,6 +34,7 @@ _HOMES = {
     "RecordError": "core.errors",
     "Summary": "core.summary",
     "UsageError": "core.errors",
+    "batched": "definition.batched.wrapper",
     "join": "mongo.join",
     "map": "api",
     "run": "api",

@@ -8,6 +8,7 @@ from types import GeneratorType
 from typing import Any
 
 from pipeline.core.errors import UsageError
+from pipeline.definition.batched.joiner import Joiner
 from pipeline.definition.job import HOOKS, Job
 from pipeline.definition.shipping import ship, unship
 from pipeline.definition.snapshots import snapshot
@@ -80,14 +81,30 @@ class FunctionJob(Job):
         return list(zip(items, found, strict=True)) if "infer" in self._steps else found
 
     def infer(self, items: list[Any]) -> list[Any]:
-        function = self._steps["infer"].function
+        return [self._steps["infer"].function(*self._infer_arguments(item)) for item in items]
+
+    def _infer_arguments(self, item: Any) -> tuple[Any, ...]:
         if "lookup" in self._steps:
-            return [function(item, found) for item, found in items]
-        return [function(item) if self._infer_takes_one else function(item, None) for item in items]
+            return tuple(item)
+        return (item,) if self._infer_takes_one else (item, None)
 
     def write(self, db: Any, documents: list[Any]) -> None:
         for result in documents:
             self._steps["write"].function(result)
+
+
+def joiner_for(
+    job: Job, hook: str, is_shared: Callable[[BaseException], bool], warn: Callable[[str], None]
+) -> Joiner | None:
+    """What runs the hook in the job's place, if it is one whose batched calls can be joined."""
+    if not isinstance(job, FunctionJob) or hook in vars(job):
+        return None
+    if hook not in job._steps.keys() & {"lookup", "infer"}:
+        return None
+    function = job._steps[hook].function
+    if hook == "infer":
+        return Joiner(function, job._infer_arguments, is_shared, warn)
+    return Joiner(function, lambda item: (item,), is_shared, warn, pairs="infer" in job._steps)
 
 
 def _module_name(module: dict[str, Any]) -> str:

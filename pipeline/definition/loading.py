@@ -14,6 +14,7 @@ import msgspec
 from pipeline.core.config import convert
 from pipeline.core.errors import PipelineError, UsageError, describe, suggestion, user_traceback
 from pipeline.core.settings import Typed
+from pipeline.definition.batched.wrapper import unwrapped
 from pipeline.definition.job import HOOKS, Job
 from pipeline.definition.mistakes import check_attributes, check_hooks, check_spelling
 from pipeline.definition.options import hidden_state
@@ -52,7 +53,8 @@ class LoadedJob:
         check_attributes(job)
         if not self._spec.pickled:
             warn_of_shared_randomness(self._found)
-        options = {name: getattr(job, name) for name in _option_types(job) if hasattr(job, name)}
+        names = (name for name in _option_types(job) if hasattr(job, name))
+        options = {name: unwrapped(getattr(job, name)) for name in names}
         options |= _converted_options(job, self._spec.overrides.options)  # Paths as written.
         job._check_options()
         for name in job._unsalted(self._spec.overrides.options):

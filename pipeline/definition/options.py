@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from pipeline.definition.batched.wrapper import unwrapped
 from pipeline.records.codec import canonical
 from pipeline.records.identity import DIGEST_BYTES
 
@@ -35,6 +36,7 @@ def hidden_state(options: dict[str, Any]) -> bytes:
 
 def _state(value: Any, above: tuple[int, ...]) -> Any:
     """Plain data that is the same in every process. Code is left to the job's version."""
+    value = unwrapped(value)
     if isinstance(value, _LEAVES):
         return value
     kind = type(value)

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from pipeline.core import log
+from pipeline.definition.batched.wrapper import unwrapped
 from pipeline.definition.job import Job
 from pipeline.definition.mistakes import names_in
 
@@ -43,13 +44,13 @@ def _generators(job: Any, functions: list[Any]) -> Iterator[str]:
     """The names of those that the functions reach, as far as the user's own code goes."""
     seen = set()
     while functions:
-        function = functions.pop()
+        function = unwrapped(functions.pop())
         function = getattr(function, "__func__", function)
         if not isinstance(function, types.FunctionType) or function in seen:
             continue
         seen.add(function)
         code = function.__code__
-        if code.co_filename.startswith(_libraries()):
+        if code.co_filename.startswith(libraries()):
             continue
         names = names_in(code)
         owners = [job, *(job if isinstance(job, type) else type(job)).__mro__]
@@ -67,5 +68,5 @@ def _generators(job: Any, functions: list[Any]) -> Iterator[str]:
 
 
 @functools.cache
-def _libraries() -> tuple[str, ...]:
+def libraries() -> tuple[str, ...]:
     return tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))

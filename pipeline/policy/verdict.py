@@ -45,9 +45,16 @@ def greediest(stages: Sequence[Shares], cores: int, idle_cores: float) -> Shares
 
 
 def verdict(
-    stages: Sequence[Shares], cores: int, idle_cores: float, on_gpu: bool, custom_write: bool
+    stages: Sequence[Shares],
+    cores: int,
+    idle_cores: float,
+    on_gpu: bool,
+    custom_write: bool,
+    unbatched: bool = False,
 ) -> str:
-    """`idle_cores` is the host's: it tells a stage that lacks a core from one that waits."""
+    """`idle_cores` is the host's: it tells a stage that lacks a core from one that waits.
+    `unbatched`: `infer` is a function that takes one record, and no calls of it were joined.
+    """
     greedy = greediest(stages, cores, idle_cores)
     slow = greedy or bottleneck(stages)
     device = "GPU" if on_gpu else "model"
@@ -78,6 +85,9 @@ def verdict(
     if slow.name == Stage.INPUT:
         finding = f"reading and checking the records kept it {busy}"
         remedy = f"A faster source, plain JSON lines or a nearer MongoDB {would_help}"
+    elif slow.name == Stage.INFER and unbatched:
+        finding = f"it was {busy}, on one record at a time"
+        remedy = "Joining its calls to the model with pipeline.batched would help."
     elif slow.name == Stage.INFER:
         finding = f"the {device} was {busy}" + ("" if on_gpu else ", on the CPU")
         remedy = (

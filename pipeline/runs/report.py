@@ -54,7 +54,9 @@ class Report:
             idle = cores
         summary.bottleneck = (greediest(shares, cores, idle) or bottleneck(shares)).name.value
         on_gpu = any(device.uuid for device in session.scheduler.devices)
-        summary.verdict = verdict(shares, cores, idle, on_gpu, session.info.custom_write)
+        info, batch_sizes = session.info, [credit.batch_size for _, credit in figures.consumers]
+        unbatched = info.writes_raw and max(batch_sizes, default=0) <= 1
+        summary.verdict = verdict(shares, cores, idle, on_gpu, info.custom_write, unbatched)
         loading = figures.load_seconds - self._at_start.load_seconds
         if loading > max(1.0, 0.2 * summary.seconds):
             summary.verdict += f" Loading the model took {loading:.1f} s of the run."

@@ -15,6 +15,7 @@ from msgspec import Struct, field
 from pipeline.core import log
 from pipeline.core.errors import CannotFinish, PipelineError, describe, user_traceback
 from pipeline.core.settings import Settings
+from pipeline.definition.functions import joiner_for
 from pipeline.definition.loading import LoadedJob
 from pipeline.definition.shipping import pickled, unship
 from pipeline.definition.spec import JobSpec
@@ -31,8 +32,9 @@ from pipeline.protocol.stages import Stage, stages_of
 from pipeline.records.chunk import Parts
 from pipeline.records.codec import canonical
 from pipeline.records.identity import key_maker
+from pipeline.runs.rehearsal import Rehearsal
 from pipeline.runs.session import mongo_settings
-from pipeline.workers.attempts import one_each
+from pipeline.workers.attempts import is_no_records_fault, one_each
 from pipeline.workers.preprocess import as_value
 from pipeline.workers.runtimes.base import Runtime
 from pipeline.workers.runtimes.frameworks import imported_runtimes, uses_another_framework
@@ -73,6 +75,8 @@ def try_job(
         )
         for source, (line, raw) in itertools.islice(records, limit):
             yield trial.record(source, line, raw)
+        for rehearsal in trial.rehearsals.values():
+            rehearsal.conclude()
     for label, (asked, matched, hint) in take_tallies().items():
         if asked and not matched:
             log.warn(f"nothing matched in the join of {label}. {hint}")
@@ -92,6 +96,11 @@ class _Trial:
         self._must("The job would not start", job._prepare)
         if "infer" in info.hooks:
             self._must("The model would not load", lambda: self._load_model(settings, stack))
+        self.rehearsals = {
+            hook: Rehearsal(hook, joiner)
+            for hook in ("lookup", "infer")
+            if (joiner := joiner_for(job, hook, is_no_records_fault, lambda _: None))
+        }
 
     def record(self, source: Source, line: int, raw: Any) -> Tried:
         job, info, tried = self._job, self._info, Tried(source.name, line)
@@ -105,9 +114,7 @@ class _Trial:
         hooks: dict[str, Callable[[Any], Any]] = {
             "input": identify,
             "preprocess": self._preprocess,
-            "lookup": lambda value: _on_items(
-                value, "lookup", lambda items: job.lookup(self._db, items)
-            ),
+            "lookup": lambda value: _on_items(value, "lookup", self._lookup),
             "infer": lambda value: _on_items(value, "infer", self._infer),
             "write": lambda value: self._storable(value, tried.key),
         }
@@ -137,10 +144,15 @@ class _Trial:
             )
         return as_value(self._job.preprocess(record))
 
+    def _lookup(self, items: list[Any]) -> Any:
+        rehearsal = self.rehearsals.get("lookup")
+        return rehearsal.one_by_one(items) if rehearsal else self._job.lookup(self._db, items)
+
     def _infer(self, items: list[Any]) -> Any:
         for item in items:
             self._job.length(item)
-        return self._job.infer(items)
+        rehearsal = self.rehearsals.get("infer")
+        return rehearsal.one_by_one(items) if rehearsal else self._job.infer(items)
 
     def _storable(self, value: Any, key: Any) -> Any:
         if not self._info.custom_write:

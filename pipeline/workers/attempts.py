@@ -4,46 +4,65 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from pipeline.core.errors import BadRecord, describe
+from pipeline.definition.functions import joiner_for
 from pipeline.definition.snapshots import snapshot
-from pipeline.mongo.client import as_fatal
+from pipeline.mongo.client import as_fatal, is_outage
 from pipeline.policy.blame import split
 from pipeline.records.columns import checked_columns, rows_of
 from pipeline.workers.context import Context
+from pipeline.workers.runtimes.faults import is_out_of_memory
 
 T = TypeVar("T")
 
 _MEMORY = 2_000  # Records over which the failure rate is measured.
 
 
+def is_no_records_fault(error: BaseException) -> bool:
+    return is_out_of_memory(error) or is_outage(error) or as_fatal(error) is not None
+
+
 class Attempts:
-    def __init__(self, context: Context) -> None:
+    def __init__(
+        self, context: Context, is_shared: Callable[[BaseException], bool] = is_no_records_fault
+    ) -> None:
         self._context = context
         self._tried = self._failed = 0.0
+        self.joiner = joiner_for(
+            context.job, context.role.stage, is_shared, lambda text: context.notice(text, text)
+        )
+
+    @property
+    def one_at_a_time(self) -> bool:
+        return self.joiner.one_at_a_time if self.joiner else self._context.job._one_at_a_time
 
     def run(
         self,
         members: Sequence[T],
-        call: Callable[[Sequence[T]], None],
+        call: Callable[[Sequence[T]], Sequence[T] | None],
         fail: Callable[[T, BaseException], None],
         singly: bool,
     ) -> None:
-        groups = self.groups(members, singly)[::-1]
-        while groups:
-            group = groups.pop()
-            try:
-                call(group)
-                self.passed(len(group))
-            except BaseException as error:
-                if fatal := as_fatal(error):
-                    raise fatal from None
-                if len(group) == 1:
-                    fail(group[0], error)
-                groups += self.failed(group, describe(error))[::-1]
+        """`call` may return members that must be called again."""
+        pending = [members]
+        while pending:
+            for group in self.groups(pending.pop(), singly):
+                try:
+                    pending.append(call(group) or ())
+                    self.passed(len(group))
+                except BaseException as error:
+                    if fatal := as_fatal(error):
+                        raise fatal from None
+                    if len(group) == 1:
+                        fail(group[0], error)
+                    pending += self.failed(group, describe(error))[::-1]
 
-    def groups(self, members: Sequence[T], singly: bool) -> list[Sequence[T]]:
-        if singly or self._context.job._one_at_a_time:
-            return [members[at : at + 1] for at in range(len(members))]
-        return [members] if members else []
+    def groups(self, members: Sequence[T], singly: bool) -> Iterator[Sequence[T]]:
+        """One by one, since a call may show that the rest can go together."""
+        for at in range(len(members)):
+            if not (singly or self.one_at_a_time):
+                yield members[at:] if at else members
+                return
+            yield members[at : at + 1]
 
     def passed(self, count: int) -> None:
         self._tried += count

@@ -14,13 +14,14 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 from pipeline.core.errors import describe, user_traceback
+from pipeline.definition.batched.joiner import sort_out
 from pipeline.mongo.client import as_fatal
 from pipeline.policy.batching import Batch, Entry, Window
 from pipeline.policy.blame import split
 from pipeline.protocol.messages import Cores, Credit, Drain, Instruction, Poisoned, Task
 from pipeline.records.columns import checked_columns
 from pipeline.workers.assignment import Assignment
-from pipeline.workers.attempts import Attempts, one_each
+from pipeline.workers.attempts import Attempts, is_no_records_fault, one_each
 from pipeline.workers.context import Context, Handler
 from pipeline.workers.model import Model
 from pipeline.workers.pace import Pace
@@ -44,12 +45,24 @@ class Fault(NamedTuple):
     out_of_memory: bool
 
 
+def _runs(entries: Sequence[Entry]) -> list[tuple[Assignment, list[int]]]:
+    runs = groupby(entries, _assignment_of)
+    return [(owner, list(map(_position_of, run))) for owner, run in runs]
+
+
+def _fail(entry: Entry, error: BaseException) -> None:
+    _assignment_of(entry).fail(_position_of(entry), error)
+
+
 class Infer(Handler):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._model = Model(context)
-        self._pace = Pace(context.role, self.job._one_at_a_time, time.monotonic())
-        self._attempts = Attempts(context)
+        self._attempts = Attempts(
+            context,
+            lambda error: is_no_records_fault(error) or self._model.runtime.is_ruined(error),
+        )
+        self._pace = Pace(context.role, self._attempts.one_at_a_time, time.monotonic())
         self._infer = self.job._columns if self.info.lean else self.job.infer
         self._one_call = contextlib.nullcontext() if self.info.thread_safe else threading.Lock()
         self._may_overlap = self._model.on_gpu or self._pace.lanes > 1
@@ -185,11 +198,14 @@ class Infer(Handler):
         ended: list[Entry] = []
         for entries in self._attempts.groups(batch.entries, singly=False):
             crowded = turn.alone and bool(model.taken_by_others())
-            fault, spent = self._call(entries)
+            fault, spent, unfinished = self._call(entries)
             seconds += spent
-            clean = clean and fault is None
+            clean = clean and fault is None and not unfinished
             if again := self._recover(entries, fault, turn, crowded) if fault else []:
                 retries += again
+            elif unfinished:
+                retries.append(Turn(Batch(unfinished)))
+                ended += set(entries).difference(unfinished)
             else:
                 ended += entries
         if turn.alone and not retries:
@@ -223,6 +239,7 @@ class Infer(Handler):
                 self._reported_at = 0.0
             if seconds is not None and turn.asked:
                 self._pace.finished(turn.batch, turn.asked, seconds, time.monotonic())
+            self._pace.one_at_a_time = self._attempts.one_at_a_time
             self._urgent.extendleft(reversed(retries))
             self._count_busy_time()
             self._running -= 1
@@ -231,12 +248,11 @@ class Infer(Handler):
             self._changed.notify_all()
         return complete
 
-    def _call(self, entries: Sequence[Entry]) -> tuple[Fault | None, float]:
+    def _call(self, entries: Sequence[Entry]) -> tuple[Fault | None, float, list[Entry]]:
+        """The fault, the seconds, and the entries that must run again through no fault."""
         runtime, slot = self._model.runtime, self.context.board.slot
         in_turn = not self.info.thread_safe
-        runs = [
-            (owner, list(map(_position_of, run))) for owner, run in groupby(entries, _assignment_of)
-        ]
+        runs, again = _runs(entries), list[Entry]()
         try:
             with self._one_call:
                 started = time.monotonic()
@@ -244,7 +260,11 @@ class Infer(Handler):
                 items = list(chain.from_iterable(owner.take(run) for owner, run in runs))
                 runtime.before_infer(in_turn)
                 try:
-                    returned = self._infer(items)
+                    if joiner := self._attempts.joiner:
+                        entries, returned, again = sort_out(entries, joiner.run(items), _fail)
+                        runs = runs if len(entries) == len(items) else _runs(entries)
+                    else:
+                        returned = self._infer(items)
                     if in_columns := isinstance(returned, Mapping):
                         # They wait for the rest of their chunks, so they need a copy.
                         fetch = runtime.collect([checked_columns(returned, len(entries))], True)
@@ -260,9 +280,10 @@ class Infer(Handler):
             if fatal := as_fatal(error):
                 raise fatal from None
             slot.clear()
-            return Fault(describe(error), user_traceback(error), faults.is_out_of_memory(error)), 0
+            fault = Fault(describe(error), user_traceback(error), faults.is_out_of_memory(error))
+            return fault, 0, []
         self._attempts.passed(len(entries))
-        return None, time.monotonic() - started
+        return None, time.monotonic() - started, again
 
     def _recover(
         self, entries: Sequence[Entry], fault: Fault, turn: Turn, crowded: bool

@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from pipeline.definition.batched.joiner import sort_out
 from pipeline.mongo.join import take_tallies
 from pipeline.protocol.messages import Processed, Task
 from pipeline.workers.assignment import Assignment
@@ -23,12 +24,16 @@ class Lookup(Handler):
         assignment = Assignment(self.context, task)
         slot = self.context.board.slot
 
-        def attempt(group: Sequence[int]) -> None:
+        def attempt(group: Sequence[int]) -> Sequence[int]:
             # from_functions brings its own client, so `pipeline.map` may have no server for it.
             db: Any = None if self.info.writes_raw else self._database.for_hooks
             slot.show(assignment.marks_of(group))
-            returned = self.job.lookup(db, assignment.take(group))
-            assignment.keep(group, one_each("lookup", returned, len(group)))
+            items, joiner = assignment.take(group), self._attempts.joiner
+            returned = joiner.run(items) if joiner else self.job.lookup(db, items)
+            results = one_each("lookup", returned, len(group))
+            finished, results, again = sort_out(group, results, assignment.fail)
+            assignment.keep(finished, results)
+            return again
 
         self._attempts.run(
             range(len(assignment.items)),

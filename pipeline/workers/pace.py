@@ -21,8 +21,8 @@ class Pace:
         device = role.settings.device
         self._role, self._on_gpu = role, bool(role.device and role.device.uuid)
         self._mixed = "length" in role.info.hooks
-        fixed = _UNBATCHED_ITEMS if one_at_a_time else 0
-        self.fixed_items = device.batch_size if isinstance(device.batch_size, int) else fixed
+        self.one_at_a_time = one_at_a_time
+        self._set_items = device.batch_size if isinstance(device.batch_size, int) else 0
         self._fixed_streams = device.streams if isinstance(device.streams, int) else 0
         self.cores = role.cores
         self._budget: policy.Budget | None = None
@@ -37,6 +37,10 @@ class Pace:
         self._rounds: dict[int, list[tuple[int, float]]] = {}  # By budget: work and seconds.
         self._streams_reviewed_at = now
         self.batch_items = 0.0
+
+    @property
+    def fixed_items(self) -> int:
+        return self._set_items or (_UNBATCHED_ITEMS if self.one_at_a_time else 0)
 
     @property
     def lanes(self) -> int:
@@ -148,7 +152,8 @@ class Pace:
         count, real = len(batch.entries), batch.real
         self._items = 0.8 * self._items + count
         self._item_seconds = 0.8 * self._item_seconds + seconds
-        self.batch_items += (count - self.batch_items) * (0.2 if self.batch_items else 1)
+        together = 1 if self.one_at_a_time else count
+        self.batch_items += (together - self.batch_items) * (0.2 if self.batch_items else 1)
         telling = self.lanes == 1 or self._followed_its_like(asked, now - seconds)
         self._finishes.append((now, asked, self.lanes))
         if telling and batch.full and not self.fixed_items and not self._streams.trial:

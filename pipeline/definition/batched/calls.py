@@ -1,12 +1,13 @@
 """One record's call of a batched function, and the one call that is made for many."""
 
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextvars import copy_context
 from types import CodeType, FrameType
 from typing import Any
 
 from pipeline.core.errors import BadRecord
 from pipeline.definition.batched import blocks, rows
+from pipeline.definition.batched.tally import Tally
 from pipeline.definition.batched.wrapper import Batched
 
 
@@ -22,7 +23,7 @@ class Call:
     def __init__(self, to: Batched, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.to, self.arguments = to, (args, kwargs)
         self.columns: list[Any] = []
-        self.key: Hashable = rows.layout(self.arguments if kwargs else args, self.columns)
+        self.key = rows.layout(self.arguments if kwargs else args, self.columns)
         sizes = set(map(len, self.columns))
         self.size = sizes.pop() if len(sizes) == 1 else None
         self.result: Any = None
@@ -80,33 +81,36 @@ class Call:
             ) from None
 
 
-def answer(calls: Sequence[Call], is_shared: Callable[[BaseException], bool]) -> int:
-    """Make like calls as one, and as halves if that raises. Returns how many were made.
+def answer(calls: Sequence[Call], tally: Tally, is_shared: Callable[[BaseException], bool]) -> None:
+    """Make like calls as one, and as halves if that raises.
 
     An error that `is_shared` is no one call's fault, and is raised.
     """
     first = calls[0]
     try:
-        columns = map(rows.joined, zip(*[call.columns for call in calls], strict=True))
-        args, kwargs = rows.with_columns(first.arguments, columns.__next__)
         with blocks.under(first.modes):
-            result = first.context.run(first.to.__wrapped__, *args, **kwargs)
-            shares = first.share_out(result, [call.size or 0 for call in calls])
+            shares = first.share_out(_as_one(calls, tally), [call.size or 0 for call in calls])
     except (Exception, SystemExit) as error:
         if len(calls) == 1:
             first.error = error
-            return 1
+            return
         if is_shared(error):
             raise
         miscounted = str(error) if isinstance(error, WrongRows) else ""
     else:
         for call, share in zip(calls, shares, strict=True):
             call.result = share
-        return 1
-    args = kwargs = result = None  # They may hold the device's memory.
+        return
     half = len(calls) // 2
-    made = 1 + answer(calls[:half], is_shared) + answer(calls[half:], is_shared)
-    if miscounted and not any(call.error for call in calls):  # The function is at fault, then.
+    answer(calls[:half], tally, is_shared)
+    answer(calls[half:], tally, is_shared)
+    if miscounted and all(call.error is None for call in calls):  # The function is at fault, then.
         for call in calls:
             call.error = WrongRows(miscounted)
-    return made
+
+
+def _as_one(calls: Sequence[Call], tally: Tally) -> Any:
+    first = calls[0]
+    columns = list(map(rows.joined, zip(*[call.columns for call in calls], strict=True)))
+    args, kwargs = rows.with_columns(first.arguments, iter(columns).__next__)
+    return tally.make(lambda: first.context.run(first.to.__wrapped__, *args, **kwargs), columns)

@@ -1,20 +1,19 @@
 """Decides whether a hook's records run one at a time, or together with their calls joined."""
 
-import contextlib
 import sys
 import threading
 from collections.abc import Callable, Sequence
 from types import FrameType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from msgspec import Struct
-
+from pipeline.definition.batched.tally import Tally
 from pipeline.definition.batched.wrapper import Batched, name_of, this_thread
-from pipeline.definition.shipping import dump_items
 
 if TYPE_CHECKING:
     from pipeline.definition.batched.calls import Call
     from pipeline.definition.batched.shared import Watch
+
+T = TypeVar("T")
 
 _LONGEST_PAUSE = 2**12  # Records between two auditions, which cost about a millisecond each.
 _PAUSE_WORTH_TELLING = 8  # A lazy import or a cache may change things a few times, and then rest.
@@ -27,17 +26,6 @@ class Unfinished(NamedTuple):
 
 
 AGAIN = Unfinished()
-
-
-class Tally(Struct):
-    """Of one batched function."""
-
-    name: str
-    function: Any
-    changes_arguments: bool = False
-    asked: int = 0
-    made: int = 0
-    obstacle: str = ""
 
 
 class Joiner:
@@ -54,8 +42,12 @@ class Joiner:
         arguments: Callable[[Any], tuple[Any, ...]],
         is_shared: Callable[[BaseException], bool],
         warn: Callable[[str], None],
+        pairs: bool = False,
     ) -> None:
-        """`is_shared` tells the errors that are no record's fault, such as a lack of memory."""
+        """`is_shared` tells the errors that are no record's fault, such as a lack of memory.
+        With `pairs`, a result is the item and what the function made of it.
+        """
+        self._pairs = pairs
         self._function, self._arguments, self._warn = function, arguments, warn
         self.is_shared: Callable[[BaseException], bool] = lambda error: (
             not isinstance(error, Exception | SystemExit) or is_shared(error)
@@ -65,25 +57,33 @@ class Joiner:
         self.conflict = ""  # Why the records last stopped taking turns.
         self._pause, self._next_pause = 0, 1
         self._local = threading.local()
+        self._suspects: set[str] = set()  # What has changed once is read at every turn.
 
     def run(self, items: Sequence[Any]) -> list[Any]:
         """A result or an `Unfinished` for each. A lone item's error is raised."""
-        if len(items) == 1:
-            return [self._run_alone(self._arguments(items[0]))]
+        alone = len(items) == 1
+        results = [self._run_alone(self._arguments(items[0]))] if alone else self._run_all(items)
+        if not self._pairs:
+            return results
+        pairs = zip(items, results, strict=True)
+        return [found if type(found) is Unfinished else (item, found) for item, found in pairs]
+
+    def _run_all(self, items: Sequence[Any]) -> list[Any]:
         from pipeline.definition.batched.turns import Turns
 
         turns = Turns(self, self._watch(), vars(self._local).setdefault("idle", []))
         results = turns.run(self._function, list(map(self._arguments, items)))
         if turns.conflict:
+            self._suspects.add(turns.conflict)
             self._stop_joining(_changes(turns.conflict))
         else:
             self._next_pause = max(1, self._next_pause // 2)
         return results
 
     def may_wait(self, call: "Call", caller: FrameType) -> bool:
-        tally = self.tallies.get(call.to._batched_label)
-        if tally is None or call.size == 0:
+        if call.size == 0:
             return False
+        tally = self.tally_of(call)
         if not (obstacle := call.obstacle(caller, _ALONE, tally.changes_arguments)):
             return True
         if not tally.obstacle:
@@ -92,24 +92,18 @@ class Joiner:
         return False
 
     def make_alone(self, call: "Call") -> Any:
-        label = call.to._batched_label
-        is_first = label not in self.tallies
-        before = _pickled(call.columns) if is_first else None
+        tally = self.tally_of(call)
+        tally.asked += 1
         outer, this_thread.take_call = this_thread.take_call, None
         try:
-            result = call.make_alone()
+            return tally.make(call.make_alone, call.columns)
         finally:
             this_thread.take_call = outer
-        if is_first:
-            changes = before != _pickled(call.columns)
-            self.tallies[label] = Tally(call.name, call.to.__wrapped__, changes)
-        self.count(call, 1, 1)
-        return result
 
-    def count(self, call: "Call", asked: int, made: int) -> None:
-        tally = self.tallies[call.to._batched_label]
-        tally.asked += asked
-        tally.made += made
+    def tally_of(self, call: "Call") -> Tally:
+        if (tally := self.tallies.get(label := call.to._batched_label)) is None:
+            tally = self.tallies[label] = Tally(call.name, call.to.__wrapped__)
+        return tally
 
     def _run_alone(self, arguments: tuple[Any, ...]) -> Any:
         self._pause -= 1
@@ -148,11 +142,11 @@ class Joiner:
         from pipeline.definition.batched.shared import Watch
 
         watch, known = getattr(self._local, "watch", (None, 0))
-        if watch is None or known != len(self.tallies) or watch.changed():
+        if watch is None or known != len(self.tallies) + len(self._suspects) or watch.changed():
             wrapped = [each.function for each in list(self.tallies.values())]
-            watch = Watch(self._function, wrapped)
-            self._local.watch = watch, len(wrapped)
-        return watch  # type: ignore[no-any-return]
+            watch = Watch(self._function, wrapped, self._suspects)
+            self._local.watch = watch, len(wrapped) + len(self._suspects)
+        return watch
 
     def _stop_joining(self, what_it_does: str) -> None:
         self.one_at_a_time, self._pause = True, self._next_pause - 1
@@ -165,14 +159,26 @@ class Joiner:
             self._warn(f"calls are not joined: {self.conflict}")
 
 
+def sort_out(
+    members: Sequence[T], results: list[Any], fail: Callable[[T, BaseException], None]
+) -> tuple[Sequence[T], list[Any], list[T]]:
+    """The members that have a result, their results, and the members that must run again."""
+    if Unfinished not in map(type, results):
+        return members, results, []
+    finished, kept, again = [], [], []
+    for member, result in zip(members, results, strict=True):
+        if type(result) is not Unfinished:
+            finished.append(member)
+            kept.append(result)
+        elif result.error is None:
+            again.append(member)
+        else:
+            fail(member, result.error)
+    return finished, kept, again
+
+
 _ALONE = Joiner._run_alone.__code__
 
 
 def _changes(name: str) -> str:
     return f"changes or holds {name}, which the records share"
-
-
-def _pickled(columns: list[Any]) -> bytes | None:
-    with contextlib.suppress(Exception):
-        return dump_items(columns)
-    return None

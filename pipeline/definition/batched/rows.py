@@ -2,7 +2,7 @@
 
 import copy
 import sys
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate, chain, pairwise
 from typing import Any
 
@@ -19,7 +19,7 @@ class Ambiguous(Exception):
     """A list of n arrays of n rows may be n outputs or n rows. Another n tells which."""
 
 
-def layout(value: Any, columns: list[Any]) -> Hashable:
+def layout(value: Any, columns: list[Any]) -> object:
     """What two calls must agree on to be joined. The parts that are joined go into `columns`."""
     kind = type(value)
     if kind is tuple:
@@ -36,7 +36,7 @@ def layout(value: Any, columns: list[Any]) -> Hashable:
     return as_key(value)
 
 
-def as_key(value: Any) -> Hashable:
+def as_key(value: Any) -> object:
     try:
         hash(value)
     except TypeError:

@@ -10,7 +10,7 @@ import operator
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from itertools import islice
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
@@ -51,13 +51,16 @@ class _Reads:
         self._reads.append(read)
         self._values.append(value)
 
+    def __iter__(self) -> Iterator[tuple[str, Read, object]]:
+        return zip(self.names, self._reads, self._values, strict=True)
+
     def changed(self) -> str:
         try:
             if all(map(self._same, map(operator.call, self._reads), self._values)):
                 return ""
         except (LookupError, AttributeError, RuntimeError, ValueError):  # It has gone.
             pass
-        for name, read, value in zip(self.names, self._reads, self._values, strict=True):
+        for name, read, value in self:
             with contextlib.suppress(LookupError, AttributeError, RuntimeError, ValueError):
                 if self._same(read(), value):
                     continue
@@ -68,11 +71,16 @@ class _Reads:
 class Watch:
     """For one thread, since a `threading.local` and an RLock look different from each."""
 
-    def __init__(self, function: Any, wrapped: Collection[Any]) -> None:
-        """`wrapped` are the batched functions. What only they name is theirs to change."""
+    def __init__(self, function: Any, wrapped: Collection[Any], suspects: Collection[str]) -> None:
+        """`wrapped` are the batched functions. What only they name is theirs to change.
+        `suspects` are the names of what is read at every turn, whatever that costs.
+        """
         found = _reach([function], set(), skip=wrapped)
         self._bindings, self._contents = found.bindings, found.contents
         self._slow = found.slow
+        for each in found.slow:
+            if each[0] in suspects:
+                self._contents.add(*each)
         self.unwatchable = found.unwatchable
         # Calls may differ in these, because no batched function reads them.
         self.private_variables = found.variables and (
@@ -200,7 +208,9 @@ class _Walk:
                 return self._content(name, functools.partial(getattr, array, "_version"), True)
             bits = array.detach().reshape(-1).view(sys.modules["torch"].uint8)
             if array.device.type != "cpu":
-                return self._content(name, lambda: bits[:_MOST_BYTES].cpu().numpy().tobytes(), False)
+                return self._content(
+                    name, lambda: bits[:_MOST_BYTES].cpu().numpy().tobytes(), False
+                )
             array = bits.numpy()
         if array.nbytes <= _QUICK_BYTES:
             self._content(name, array.tobytes, quick=True)

@@ -7,9 +7,9 @@ stops waiting and runs on alone, and those that were waiting, which changed noth
 import contextlib
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import copy_context
-from typing import Any
+from typing import Any, cast
 
 from greenlet import GreenletExit, getcurrent, greenlet
 
@@ -71,11 +71,16 @@ class Turns:
 
     def _resume(self) -> None:
         waiting, self._waiting = self._waiting, []
-        alike: dict[Hashable, list[Call]] = defaultdict(list)
+        alike: dict[object, list[Call]] = defaultdict(list)
         for _, _, call in waiting:
             alike[call.key].append(call)
         for calls in alike.values():
-            self._joiner.count(calls[0], len(calls), answer(calls, self._joiner.is_shared))
+            tally = self._joiner.tally_of(calls[0])
+            tally.asked += len(calls)
+            answer(calls, tally, self._joiner.is_shared)
+            if tally.changes_arguments:  # It changed copies, which its callers would not see.
+                self.conflict = f"the arguments of {tally.name}"
+                return
         # The function may have left something for its caller, as a forward hook does.
         self.conflict = self._watch.changed(thoroughly=False)
         for at, record, _ in waiting:
@@ -94,8 +99,10 @@ class Turns:
         self._under_way.remove(record)
         self._idle.append(record)
         self._results[at] = result = outcome.pop()
-        if type(result) is Unfinished and result.error and self._joiner.is_shared(result.error):
-            raise result.error
+        if type(result) is Unfinished and self._joiner.is_shared(
+            error := cast(BaseException, result.error)
+        ):
+            raise error
         self.conflict = self.conflict or self._watch.changed(thoroughly=False)
 
     def _spoiled(self, positions: Sequence[int]) -> bool:

@@ -51,7 +51,11 @@ class Batched:
 
     def __init__(self, fn: Callable[..., Any]) -> None:
         vars(self).update(
-            {name: getattr(fn, name) for name in functools.WRAPPER_ASSIGNMENTS if hasattr(fn, name)},
+            {
+                name: getattr(fn, name)
+                for name in functools.WRAPPER_ASSIGNMENTS
+                if hasattr(fn, name)
+            },
             __wrapped__=fn,
             _batched_identity=(id(getattr(fn, "__self__", None)), id(getattr(fn, "__func__", fn))),
             _batched_label=(name_of(fn), getattr(fn, "__code__", None)),
@@ -77,6 +81,9 @@ class Batched:
 
     def __repr__(self) -> str:
         return repr(self.__wrapped__)
+
+    def __str__(self) -> str:
+        return str(self.__wrapped__)
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         # A decorated function goes by name, so that it keeps sharing its module's globals.

@@ -1,0 +1,47 @@
+"""Runs a function over items as a worker would, in this process."""
+
+import copy
+
+from pipeline.definition.batched.joiner import Joiner, sort_out
+
+
+class Hook:
+    def __init__(self, function):
+        self.warnings = []
+        self.joiner = Joiner(
+            function,
+            lambda item: (item,),
+            lambda error: isinstance(error, MemoryError),
+            self.warnings.append,
+        )
+
+    def __call__(self, items, size=16):
+        """A result or an exception for each."""
+        items = list(items)
+        outcomes, pending = {}, list(range(len(items)))
+        while pending:
+            count = 1 if self.joiner.one_at_a_time else size
+            group, pending = pending[:count], pending[count:]
+            try:
+                results = self.joiner.run([copy.deepcopy(items[at]) for at in group])
+            except Exception as error:
+                if len(group) > 1:
+                    raise
+                outcomes[group[0]] = error
+                continue
+            finished, results, again = sort_out(group, results, outcomes.__setitem__)
+            outcomes.update(zip(finished, map(copy.deepcopy, results), strict=True))
+            pending = again + pending
+        return [outcomes[at] for at in range(len(items))]
+
+    @property
+    def joined(self):
+        return any(each.made < each.asked for each in self.joiner.tallies.values())
+
+
+def as_in_a_loop(function, count=40):
+    """Asserts that it gives the loop's results, and returns the hook."""
+    expected = [copy.deepcopy(function(n)) for n in range(count)]
+    hook = Hook(function)
+    assert hook(range(count)) == expected
+    return hook
