@@ -16,7 +16,9 @@ from tests.support.project import ROOT
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-@pytest.mark.parametrize("page", ["README", "docs/tutorial", "docs/jobs", "docs/migrating"])
+@pytest.mark.parametrize(
+    "page", ["README", "docs/tutorial", "docs/jobs", "docs/migrating", "docs/batched"]
+)
 def test_the_snippets_run_and_print_what_the_page_shows(project, page):
     project.environment["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     project.records([{"id": 1, "author": 2, "product_id": 3, "text": "Some words"}])

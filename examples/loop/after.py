@@ -1,9 +1,16 @@
-"""The same four functions, unchanged, as four stages that run at once."""
+"""The same four functions, unchanged, as four stages that run at once. The model gets batches."""
 
-from before import count_past_orders, parse, save, score
+import before
 
-from pipeline import Job
+from pipeline import Job, batched
+
+before.predict = batched(before.predict)  # In your own script, put @batched above it.
 
 job = Job.from_functions(
-    preprocess=parse, lookup=count_past_orders, infer=score, write=save, name="risks", key="id"
+    preprocess=before.parse,
+    lookup=before.count_past_orders,
+    infer=before.score,
+    write=before.save,
+    name="risks",
+    key="id",
 )

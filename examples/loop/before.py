@@ -11,6 +11,10 @@ db = MongoClient(os.environ["SHOP_URI"])[os.environ.get("SHOP_DATABASE", "shop")
 weights = np.array([0.9, 0.3, -0.6, -4.0])  # The model: a logistic regression.
 
 
+def predict(rows):
+    return 1 / (1 + np.exp(-(rows * weights).sum(axis=1)))
+
+
 def parse(order):
     total = sum(line["price"] * line["count"] for line in order["lines"])
     return {**order, "total": total}
@@ -22,7 +26,7 @@ def count_past_orders(order):
 
 def score(order, past_orders):
     features = [np.log1p(order["total"]), len(order["lines"]), past_orders, 1]
-    return {"_id": order["id"], "risk": float(1 / (1 + np.exp(-weights @ features)))}
+    return {"_id": order["id"], "risk": float(predict(np.array([features]))[0])}
 
 
 def save(result):

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _LONGEST_PAUSE = 2**12  # Records between two auditions, which cost about a millisecond each.
-_PAUSE_WORTH_TELLING = 8  # A lazy import or a cache may change things a few times, and then rest.
+_PAUSE_WORTH_TELLING = 16  # A lazy import or a cache may change things a few times, and then rest.
 
 
 class Unfinished(NamedTuple):
