@@ -4,6 +4,7 @@ A job's rate counts its whole run, with start-up and the model's loading. A loop
 """
 
 import functools
+import gc
 import os
 import statistics
 import tempfile
@@ -18,7 +19,7 @@ from pipeline.definition.functions import joiner_for
 
 ROUNDS = 3
 RECORDS = 20_000
-SLOW_RECORDS = 400  # For what makes a call for each record.
+SLOW_RECORDS = 300  # For what makes a call for each record.
 FEATURES, WIDTH = 32, 512
 BATCH = 256
 
@@ -118,7 +119,7 @@ def around_a_model(name, as_infer, predict, loop_records):
     expected = [infer(features(record))["score"] for record in records(loop_records)]
     loop_rate = loop_records / (time.perf_counter() - started)
 
-    job, count = from_functions(as_infer(pipeline.batched(predict))), 5 * RECORDS
+    job, count = from_functions(as_infer(pipeline.batched(predict))), 3 * RECORDS
     started = time.perf_counter()
     scores = [result["score"] for result in pipeline.map(job, records(count))]
     rate = count / (time.perf_counter() - started)
@@ -136,6 +137,7 @@ def own_cost(name, as_infer):
     bare = as_infer(lambda rows: rows)
     job = from_functions(as_infer(pipeline.batched(lambda rows: rows)))
     joiner = joiner_for(job, "infer", lambda error: False, print)
+    gc.freeze()  # As a worker does.
     while joiner.one_at_a_time:
         joiner.run(rows[:1])
 
@@ -159,7 +161,7 @@ def main():
 
     with torch.inference_mode():  # As a worker runs it.
         own_cost("tensors under no_grad", on_tensors)
-    around_a_model("Keras predict", on_arrays, keras_predict, 100)
+    around_a_model("Keras predict", on_arrays, keras_predict, 50)
 
 
 if __name__ == "__main__":

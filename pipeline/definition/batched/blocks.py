@@ -2,7 +2,6 @@
 
 import contextlib
 import dis
-import functools
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,6 +15,9 @@ _HARMLESS = {
     *("autocast_instance", "ctx_factory"),
 }
 _DEVICES = "cpu", "cuda"
+_MOST_SITES = 2**12
+# By the code's id, as its hash is slow. Each holds its code, so that the id is not reused.
+_sites: dict[tuple[int, int], tuple[CodeType, str]] = {}
 
 # torch's state for a thread: inference mode, gradients, and each device's autocast type or False.
 Modes = tuple[Any, ...]
@@ -59,13 +61,17 @@ def under(wanted: Modes) -> Iterator[None]:
 def unknown_block(frame: FrameType | None, outermost: CodeType | None = None) -> str:
     """Where the innermost block is that may not be left open, or ""."""
     while frame is not None and frame.f_code is not outermost:
-        if place := _unknown_block(frame.f_code, frame.f_lasti):
+        code, site = frame.f_code, (id(frame.f_code), frame.f_lasti)
+        if (known := _sites.get(site)) is None:
+            if len(_sites) > _MOST_SITES:
+                _sites.clear()
+            known = _sites[site] = code, _unknown_block(code, frame.f_lasti)
+        if place := known[1]:
             return place
         frame = frame.f_back
     return ""
 
 
-@functools.lru_cache(4096)
 def _unknown_block(code: CodeType, offset: int) -> str:
     bytecode: Any = dis.Bytecode(code)
     steps, entries = list(bytecode), bytecode.exception_entries

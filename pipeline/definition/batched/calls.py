@@ -23,9 +23,13 @@ class Call:
     def __init__(self, to: Batched, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.to, self.arguments = to, (args, kwargs)
         self.columns: list[Any] = []
-        self.key = rows.layout(self.arguments if kwargs else args, self.columns)
-        sizes = set(map(len, self.columns))
-        self.size = sizes.pop() if len(sizes) == 1 else None
+        is_simple = len(args) == 1 and not kwargs
+        self.key: object = (
+            is_simple,
+            rows.layout(args[0] if is_simple else self.arguments, self.columns),
+        )
+        sizes = {len(each) if type(each) is list else each.shape[0] for each in self.columns}
+        self.size: int | None = sizes.pop() if len(sizes) == 1 else None
         self.result: Any = None
         self.error: BaseException | None = None
 
@@ -67,8 +71,7 @@ class Call:
             for variable, value in self.context.items()
             if variable not in private_variables
         )
-        has_keywords = bool(self.arguments[1])
-        self.key = self.to._batched_identity, has_keywords, self.key, self.modes, variables or None
+        self.key = self.to._batched_identity, self.key, self.modes, variables or None
 
     def share_out(self, result: Any, sizes: list[int]) -> Sequence[Any]:
         try:

@@ -28,7 +28,7 @@ def layout(value: Any, columns: list[Any]) -> object:
         columns.append(value)
         if kind is list:  # A float among integers would make an array of them all floats.
             return kind, type(value[0]) if value else None
-        return kind, value.dtype, *value.shape[1:], getattr(value, "device", None)
+        return kind, value.dtype, tuple(value.shape)[1:], getattr(value, "device", None)
     if kind is dict or (isinstance(value, Mapping) and _can_rebuild(value)):
         return kind, *[(name, layout(inner, columns)) for name, inner in value.items()]
     if isinstance(value, tuple) and hasattr(value, "_make"):
@@ -104,7 +104,7 @@ def _shares(value: Any, sizes: list[int], where: str) -> Sequence[Any]:
     if _is_tensorflow(value):
         return list(sys.modules["tensorflow"].split(value, sizes))
     if _is_torch(value) and not value.requires_grad:
-        return list(value.clone().split(sizes))
+        return list(value.clone().split_with_sizes(sizes))
     if _is_torch(value):  # Autograd forbids editing what `split` gives.
         return [value[start:stop].clone() for start, stop in bounds]
     value = value.copy()

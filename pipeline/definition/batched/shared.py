@@ -4,6 +4,7 @@ Records can take turns only while none of it changes. What a library keeps to it
 """
 
 import contextlib
+import dis
 import functools
 import inspect
 import operator
@@ -12,15 +13,14 @@ import threading
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextvars import ContextVar
-from itertools import islice
-from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
+from itertools import islice, pairwise
+from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 import xxhash
 
 from pipeline.definition.batched.wrapper import Batched
-from pipeline.definition.mistakes import names_in
 from pipeline.definition.randomness import libraries
 
 _LEAVES = {str, int, float, bool, bytes, type(None)}
@@ -122,9 +122,11 @@ class _Walk:
 
     def _visit(self, name: str, value: Any) -> None:
         kind = type(value)
-        if kind is Batched:
-            return
-        if name.rpartition(".")[2] in _UNWATCHABLE and callable(value):
+        if kind is Batched:  # Its attributes are those of the model that it wraps.
+            return self._attributes(name, value.__wrapped__)
+        path = name.split(".")
+        is_spelled_out = len(path) == 1 or ".".join(path[-2:]) in self.names
+        if path[-1] in _UNWATCHABLE and is_spelled_out and callable(value):
             self.unwatchable = name
         if kind is ContextVar:
             self.variables.add(value)
@@ -145,7 +147,9 @@ class _Walk:
         code = function.__code__
         is_own = self._is_own(function)
         if is_own:
-            self.names |= (names := names_in(code))
+            names, imported = _names_and_imports(code)
+            self.names |= names
+            self._queue += [(each, sys.modules.get(each)) for each in imported]
             self._namespace("", function.__globals__, names)
             self._queue.append(("a default argument", function.__defaults__))
             self._queue.append(("a default argument", function.__kwdefaults__))
@@ -257,6 +261,20 @@ _LINKS: dict[type, tuple[str, ...]] = {
     functools.cached_property: ("func",),
     functools.partial: ("func", "args", "keywords"),
 }
+
+
+@functools.lru_cache(1024)
+def _names_and_imports(code: CodeType) -> tuple[set[str], set[str]]:
+    """The names include pairs, as "random.seed", to tell that from "options.seed"."""
+    steps = list(dis.get_instructions(code))
+    names = {f"{a.argval}.{b.argval}" for a, b in pairwise(steps) if b.opcode in dis.hasname}
+    names |= {*code.co_names}
+    imported = {each.argval for each in steps if each.opname == "IMPORT_NAME"}
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            more_names, more_imported = _names_and_imports(inner)
+            names, imported = names | more_names, imported | more_imported
+    return names, imported
 
 
 def _package(value: Any) -> str:

@@ -133,6 +133,20 @@ def test_a_setting_that_the_batched_function_reads():
     stays_right_and_names(lambda n: (model.set_scale(n), scaled([n])), "model.scale")
 
 
+def test_a_setting_of_a_model_that_is_wrapped_whole():
+    class Model:
+        def __call__(self, rows):
+            return [row * self.scale for row in rows]
+
+    model = batched(Model())
+
+    def infer(n):
+        model.scale = n
+        return model([n])
+
+    stays_right_and_names(infer, "model.scale")
+
+
 def test_the_environment(monkeypatch):
     monkeypatch.setenv("RECORD", "")
 
@@ -167,10 +181,18 @@ def test_a_running_total_loses_nothing():
 
 def test_a_seed_for_each_record():
     def infer(n):
+        import random
+
         random.seed(n)
         return predict(n), random.random()
 
+    def with_its_own_generator(n):
+        options = types.SimpleNamespace(seed=n)
+        generator = random.Random(options.seed)
+        return predict(n), generator.random()
+
     stays_right_and_names(infer, "random.seed")
+    assert as_in_a_loop(with_its_own_generator).joined
 
 
 @pytest.mark.parametrize("size", [1, 10**4])
