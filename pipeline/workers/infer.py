@@ -253,6 +253,7 @@ class Infer(Handler):
         runtime, slot = self._model.runtime, self.context.board.slot
         in_turn = not self.info.thread_safe
         runs, again = _runs(entries), list[Entry]()
+        returned: Any
         try:
             with self._one_call:
                 started = time.monotonic()
