@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from pipeline.api import map, run
+    from pipeline.api import map, run, search
     from pipeline.core.errors import CannotFinish, PipelineError, RecordError, UsageError
     from pipeline.core.summary import Summary
     from pipeline.definition.batched.wrapper import batched
@@ -24,6 +24,7 @@ __all__ = [
     "map",
     "run",
     "stack",
+    "search",
 ]
 
 # Imported on first use, because every command and every worker starts by importing this package.
@@ -39,6 +40,7 @@ _HOMES = {
     "map": "api",
     "run": "api",
     "stack": "records.stacking",
+    "search": "api",
 }
 
 

@@ -1,8 +1,8 @@
-"""`pipeline.run` and `pipeline.map`."""
+"""`pipeline.run`, `pipeline.map` and `pipeline.search`."""
 
 import itertools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from pipeline.core import log
@@ -51,6 +51,26 @@ def map(job: Runnable, records: Iterable[Any], **flags: Any) -> Iterator[Any]:
     Nothing is stored. A record that fails raises `RecordError` when its turn comes.
     """
     return map_records(*_resolve(job, flags), records)
+
+
+def search(
+    job: Runnable,
+    text: str | os.PathLike[str],
+    *,
+    limit: int = 10,
+    where: str | Mapping[str, Any] | None = None,
+    **flags: Any,
+) -> list[dict[str, Any]]:
+    """The job's stored results that are nearest to the text, by exact cosine, the best first.
+
+    Each is `{"score": ..., "document": ...}`. For `embed-images`, `text` names an image's file.
+    """
+    from pipeline.mongo.filters import parse_filter
+    from pipeline.runs.search import Search
+
+    query = os.fspath(text) if isinstance(text, os.PathLike) else text
+    wanted = {} if where is None else parse_filter(where)
+    return Search(*_resolve(job, flags)).nearest(query, limit, wanted)
 
 
 def _resolve(job: Runnable, flags: dict[str, Any]) -> tuple[Settings, JobSpec]:

@@ -17,7 +17,15 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 @pytest.mark.parametrize(
-    "page", ["README", "docs/tutorial", "docs/jobs", "docs/migrating", "docs/batched"]
+    "page",
+    [
+        "README",
+        "docs/batched",
+        "docs/jobs",
+        "docs/migrating",
+        "docs/search",
+        "docs/tutorial",
+    ],
 )
 def test_the_snippets_run_and_print_what_the_page_shows(project, page):
     project.environment["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"

@@ -7,7 +7,7 @@ import traceback
 
 import typer
 
-from pipeline.cli import developing, operating, results, running, submitting
+from pipeline.cli import developing, operating, results, running, searching, submitting
 from pipeline.core import log
 from pipeline.core.errors import PipelineError
 
@@ -24,6 +24,7 @@ for name, command in {
     "run": running.run,
     "plan": running.plan,
     "export": results.export,
+    "search": searching.search,
     "failures": results.failures,
     "report": results.report,
     "retry": submitting.retry,

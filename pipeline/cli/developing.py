@@ -1,9 +1,7 @@
 """`init` and `try`."""
 
 import contextlib
-import os
 import shlex
-import sys
 import textwrap
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -12,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from pipeline.cli.flags import Inputs, Json, with_flags
-from pipeline.cli.output import show, show_json
+from pipeline.cli.output import printing_to_stderr, show, show_json
 from pipeline.core import log
 from pipeline.core.errors import UsageError
 
@@ -86,18 +84,12 @@ def try_(
 
 
 def _printing_to_stderr(trials: Iterator[Any]) -> Iterator[Any]:
-    """By descriptor too, since a job's libraries and subprocesses know nothing of sys.stdout."""
-    with open(os.dup(1), "wb") as results:
-        while True:
-            os.dup2(2, 1)
-            try:
-                with contextlib.redirect_stdout(sys.stderr):
-                    tried = next(trials, None)
-            finally:
-                os.dup2(results.fileno(), 1)
-            if tried is None:
-                return
-            yield tried
+    while True:
+        with printing_to_stderr():
+            tried = next(trials, None)
+        if tried is None:
+            return
+        yield tried
 
 
 def _outcome(step: Any) -> str:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -26,6 +27,18 @@ def show(text: str) -> None:
 
 def show_json(value: Any) -> None:
     print(json.dumps(value), file=sys.__stdout__, flush=True)
+
+
+@contextlib.contextmanager
+def printing_to_stderr() -> Iterator[None]:
+    """By descriptor too, since a job's libraries and subprocesses know nothing of sys.stdout."""
+    with open(os.dup(1), "wb") as results:
+        os.dup2(2, 1)
+        try:
+            with contextlib.redirect_stdout(sys.stderr):
+                yield
+        finally:
+            os.dup2(results.fileno(), 1)
 
 
 def conclude(summary: "Summary", as_json: bool) -> NoReturn:

@@ -23,6 +23,7 @@ from pipeline.definition.shipping import unship
 from pipeline.definition.spec import JobInfo, JobSpec
 from pipeline.records.identity import job_salt
 
+_MADE_WITH_BYTES = 6  # It is in every result, and only has to tell a few choices apart.
 _OWN = {
     "name": str,
     "collection": str,
@@ -67,6 +68,7 @@ class LoadedJob:
             writes_raw=job._writes_raw,
             hidden_state=hidden_state(options),
             lean=job._is_lean(),
+            made_with=_made_with(job, options),
         )
 
     def _guarded(self, verb: str, action: typing.Callable[[], Any]) -> Any:
@@ -121,6 +123,15 @@ class LoadedJob:
             )
         texts = [Path(file).read_bytes() for file in files or () if Path(file).is_file()]
         return hashlib.sha256(b"".join(texts)).hexdigest() if texts else ""
+
+
+def _made_with(job: Job, options: dict[str, Any]) -> bytes:
+    """It takes nothing that fingerprints do not, so whenever it changes, a run recomputes."""
+    if not hasattr(job, "_query_item"):
+        return b""
+    shaping = {name: value for name, value in options.items() if name not in ("keep", "into")}
+    salt = job_salt(job.version, False, "binary", shaping)
+    return hashlib.sha256(salt + hidden_state(shaping)).digest()[:_MADE_WITH_BYTES]
 
 
 def _run_file(spec: JobSpec) -> types.ModuleType:

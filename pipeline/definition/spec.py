@@ -50,6 +50,7 @@ class JobInfo(Struct, frozen=True):
     writes_raw: bool
     hidden_state: bytes = b""  # Of options whose text does not show it. It follows the salt.
     lean: bool = False  # Its items' kept fields go around the consumer.
+    made_with: bytes = b""  # Of the options that shape a vector, if the job can be searched.
 
     @property
     def custom_write(self) -> bool:

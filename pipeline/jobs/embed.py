@@ -7,11 +7,12 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pipeline.core.errors import CannotFinish, UsageError
+from pipeline.core.errors import BadRecord, CannotFinish, UsageError
 from pipeline.jobs.base import importing_for_good, without
 from pipeline.jobs.options import NewerOptions
 from pipeline.jobs.passages import Splitter
 from pipeline.jobs.text import TextJob
+from pipeline.records.identity import field
 
 if TYPE_CHECKING:
     from torch import dtype
@@ -61,8 +62,17 @@ class Embed(TextJob):
 
     def _query_item(self, text: str) -> dict[str, Any]:
         """What `infer` takes for a search's query."""
+        if text != text.encode(errors="replace").decode():
+            raise BadRecord("It is not valid Unicode. Check the terminal's encoding.")
         prefix = self.__newer.value("query_prefix") or self._prompt
         return {"tokens": self._run_tokenizer(self.__prompted(prefix, [text]))[0], "fields": {}}
+
+    def _stored_item(self, document: dict[str, Any]) -> dict[str, Any] | None:
+        """What `infer` took for a stored result, if that still holds its text."""
+        text = field(document, "text" if self.__splitter else self.text)
+        if not isinstance(text, str):
+            return None
+        return {"tokens": self._tokens_of_texts([text])[0], "fields": {}}
 
     def _items_of_records(self, records: list[dict[str, Any]]) -> list[Any]:
         if self.__splitter is None:

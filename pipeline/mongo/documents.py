@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from pipeline.definition.spec import JobInfo
 from pipeline.records.chunk import Stored
 
 FORMAT = 1
@@ -9,6 +10,7 @@ BOOKKEEPING = "_pipeline"
 # Under _pipeline.<name>. They are in every document, so their names are short.
 VERSION, FINGERPRINT, PART_COUNT = "v", "fp", "parts"
 MERGED_FIELDS, KEPT_FIELDS = "fields", "kept"  # What a merge set, and which of that was there.
+MADE_WITH = "opts"  # A digest of the options that shaped a vector.
 NO_RESULT = b""  # The fingerprint in a document that stays only for what others merged into it.
 
 Part = tuple[int, int]  # Its number, and how many the record has.
@@ -21,6 +23,11 @@ def part_id(key: Any, number: Any) -> dict[str, Any]:
 def stored_ids(key: Any, stored: Stored | None) -> list[Any]:
     whole, parts = stored or Stored()
     return [key] * whole + [part_id(key, number) for number in parts]
+
+
+def common_mark(info: JobInfo) -> dict[str, Any]:
+    """What the marks of all the job's results start with."""
+    return {VERSION: FORMAT, MADE_WITH: info.made_with} if info.made_with else {VERSION: FORMAT}
 
 
 def mark_path(job: str) -> str:

@@ -16,7 +16,7 @@ from pipeline.records.identity import bson_scalar
 
 DOCUMENT_BYTES = 16 * 2**20
 VECTOR_SUBTYPE = 9
-_FLOAT32_HEADER = b"\x27\x00"
+FLOAT32_HEADER = b"\x27\x00"
 _FIRST_MEMBER = 10  # Of the array in {"": [...]}.
 _length_at = struct.Struct("<i").unpack_from
 _PLAIN = {str, int, float, bool, bytes, type(None)}
@@ -106,7 +106,7 @@ class Encoder:
             return array.astype("datetime64[ms]").tolist()
         if array.ndim == 1 and self._is_binary(array):
             return Binary(
-                _FLOAT32_HEADER + array.astype("<f4", copy=False).tobytes(), VECTOR_SUBTYPE
+                FLOAT32_HEADER + array.astype("<f4", copy=False).tobytes(), VECTOR_SUBTYPE
             )
         return self.storable(array.tolist()) if array.dtype.hasobject else array.tolist()
 

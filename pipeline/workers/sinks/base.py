@@ -6,7 +6,7 @@ from typing import Any
 from pipeline.core.errors import BadRecord
 from pipeline.definition.spec import JobInfo
 from pipeline.mongo.bulk import Bulk
-from pipeline.mongo.documents import Part
+from pipeline.mongo.documents import Part, common_mark
 from pipeline.mongo.values import Encoder
 from pipeline.records.chunk import Chunk
 
@@ -17,6 +17,7 @@ class Sink:
     def __init__(self, info: JobInfo) -> None:
         self.info = info
         self.encoder = Encoder(info.vectors)
+        self.mark = common_mark(info)
 
     def encode(self, result: Any, key: Any, fingerprint: bytes, part: Part | None) -> bytes:
         """Raises BadRecord for a result that cannot be stored."""

@@ -4,7 +4,7 @@ from typing import Any
 
 from pipeline.definition.shipping import pickled
 from pipeline.mongo.bulk import Bulk
-from pipeline.mongo.documents import FINGERPRINT, FORMAT, VERSION, Part, mark_path, part_id
+from pipeline.mongo.documents import FINGERPRINT, Part, mark_path, part_id
 from pipeline.records.chunk import Chunk, is_dropped
 from pipeline.workers.sinks.base import Sink, check_is_dict
 from pipeline.workers.sinks.merge import refuse_parts
@@ -26,7 +26,7 @@ class Hook(Sink):
         for key, fingerprint, value in zip(
             chunk.keys, chunk.fingerprints, chunk.values, strict=True
         ):
-            mark = {VERSION: FORMAT, FINGERPRINT: fingerprint}
+            mark = {**self.mark, FINGERPRINT: fingerprint}
             change = {"$unset": {path: ""}} if is_dropped(value) else {"$set": {path: mark}}
             statements.append({"q": {"_id": {"$eq": key}}, "u": change, "upsert": "$set" in change})
         bulk.update(statements)

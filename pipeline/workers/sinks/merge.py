@@ -14,10 +14,8 @@ from pipeline.mongo.bulk import DUPLICATE_KEY, NEW, Bulk, explained
 from pipeline.mongo.documents import (
     BOOKKEEPING,
     FINGERPRINT,
-    FORMAT,
     KEPT_FIELDS,
     MERGED_FIELDS,
-    VERSION,
     Part,
     mark_path,
     marks_in,
@@ -102,7 +100,7 @@ class Merge(Sink):
         there = [name for name in result if name in document]
         added = added_by(self.info.name, document) if there else ()
         mark = {
-            VERSION: FORMAT,
+            **self.mark,
             FINGERPRINT: chunk.fingerprints[index],
             MERGED_FIELDS: list(result),
             KEPT_FIELDS: [name for name in there if name not in added],

@@ -56,7 +56,7 @@ class Replace(Sink):
     def encode(self, result: Any, key: Any, fingerprint: bytes, part: Part | None) -> bytes:
         check_is_dict(result)
         check_names(result, merging=False)
-        mark = {VERSION: FORMAT, FINGERPRINT: fingerprint}
+        mark = {**self.mark, FINGERPRINT: fingerprint}
         if part:
             key, mark[PART_COUNT] = part_id(key, part[0]), part[1]
         return self.encoder.encode({**result, "_id": key, BOOKKEEPING: {self.info.name: mark}})
@@ -66,7 +66,7 @@ class Replace(Sink):
     ) -> list[bytes] | None:
         if not have_sound_names(results, merging=False):
             return None
-        name = self.info.name
+        name, common = self.info.name, self.mark
         return self.encoder.encode_all(
             [
                 # The server wants _id first, and ours must win over the result's.
@@ -74,7 +74,7 @@ class Replace(Sink):
                     "_id": key,
                     **result,
                     "_id": key,  # noqa: F601
-                    BOOKKEEPING: {name: {VERSION: FORMAT, FINGERPRINT: mark}},
+                    BOOKKEEPING: {name: {**common, FINGERPRINT: mark}},
                 }
                 for result, key, mark in zip(results, keys, fingerprints, strict=True)
             ]

@@ -1,0 +1,50 @@
+"""`search`."""
+
+import textwrap
+from typing import Annotated, Any
+
+import typer
+
+from pipeline.cli.flags import Json, with_flags
+from pipeline.cli.output import printing_to_stderr, show
+
+_SHOWN_CHARACTERS = 240
+
+
+@with_flags("config job option collection uri database state_dir set")
+def search(
+    flags: Any,
+    text: Annotated[
+        str, typer.Argument(metavar="TEXT", help="The query. For embed-images, an image's file.")
+    ],
+    limit: Annotated[int, typer.Option(min=1, metavar="N", help="How many results.")] = 10,
+    where: Annotated[
+        str | None, typer.Option(metavar="JSON", help="Only the results that match this filter.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Show the stored results that are nearest to TEXT, the best first."""
+    from pipeline.core.config import load_settings
+    from pipeline.definition.spec import spec_from_settings
+    from pipeline.mongo import extended_json
+    from pipeline.mongo.filters import parse_filter
+    from pipeline.records.identity import field
+    from pipeline.runs.search import Search
+
+    settings = load_settings(flags)
+    wanted = {} if where is None else parse_filter(where)
+    with printing_to_stderr():
+        searching = Search(settings, spec_from_settings(settings.job))
+        results = searching.nearest(text, limit, wanted)
+    for result in results:
+        if as_json:
+            print(extended_json.as_json(result), flush=True)
+            continue
+        document = result["document"]
+        show(f"{result['score']:.3f}  {extended_json.as_json(document['_id'], ensure_ascii=False)}")
+        # A passage is in `text`, whatever field the whole text came from.
+        texts = field(document, searching.text_field), document.get("text")
+        if stored := next((each for each in texts if isinstance(each, str)), "").strip():
+            start = " ".join(stored[: 4 * _SHOWN_CHARACTERS].split())
+            start = start if len(start) <= _SHOWN_CHARACTERS else f"{start[:_SHOWN_CHARACTERS]}..."
+            show(textwrap.indent(textwrap.fill(start, 90), " " * 7))

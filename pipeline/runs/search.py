@@ -1,0 +1,179 @@
+"""`pipeline search`: embeds a query as the job would, in this process, and ranks its results.
+
+A job can be searched if it has `_query_item`, which gives what its `infer` takes for a query.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy
+from pymongo.errors import PyMongoError
+
+from pipeline.core import log
+from pipeline.core.errors import (
+    BadRecord,
+    CannotFinish,
+    PipelineError,
+    UsageError,
+    describe,
+    user_traceback,
+)
+from pipeline.core.settings import Settings
+from pipeline.definition.loading import LoadedJob
+from pipeline.definition.spec import JobSpec
+from pipeline.mongo.client import as_fatal, brief, connect
+from pipeline.mongo.documents import BOOKKEEPING, MERGED_FIELDS, marks_in
+from pipeline.mongo.filters import as_refusal
+from pipeline.mongo.nearest import StoredVectors
+from pipeline.mongo.values import as_array, vectors_as_lists
+from pipeline.mongo.vector_batches import Array, Document, OtherVectors, as_matrix, cosines
+from pipeline.runs.session import mongo_settings
+from pipeline.workers.runtimes.base import Runtime
+
+_SAME_COSINE = 0.995  # Half precision stays above this. Another model is far below.
+_CHECKED_HITS = 8
+
+
+class Search:
+    """The query is embedded on the CPU: starting CUDA would take longer, and memory from a run."""
+
+    def __init__(self, settings: Settings, spec: JobSpec) -> None:
+        loaded = LoadedJob(spec)
+        self._settings = settings
+        self._job: Any = loaded.instance()
+        self._info = loaded.info(self._job)
+        if not hasattr(self._job, "_query_item"):
+            raise UsageError(
+                f"The job {self._info.name!r} cannot embed a query. search needs embed, "
+                "embed-images or a subclass of one."
+            )
+        self._field: str = getattr(self._job, "_vector_field", "embedding")
+        self.text_field: str = getattr(self._job, "text", "text")
+        self._bypasses_infer = False
+
+    def nearest(self, query: str, limit: int, where: Document) -> list[dict[str, Any]]:
+        _check_request(query, limit)
+        with self._stored(where) as stored:
+            stored.check()
+            hits = stored.nearest(self._embed_query(query), limit)
+            self._report_gaps(stored)
+            documents = stored.fetch([hit.id for hit in hits])
+            if stored.unvouched or self._bypasses_infer:
+                sample = documents[:_CHECKED_HITS] + stored.fetch(stored.unvouched)
+                self._embed_again([each for each in sample if each], stored.name)
+        hidden = BOOKKEEPING, self._field
+        return [
+            {"score": hit.score, "document": {k: v for k, v in found.items() if k not in hidden}}
+            for hit, found in zip(hits, documents, strict=True)
+            if found
+        ]
+
+    @contextlib.contextmanager
+    def _stored(self, where: Document) -> Iterator[StoredVectors]:
+        with mongo_settings(self._settings) as server:
+            db = connect(server)
+            try:
+                yield (stored := StoredVectors(db, self._info, self._field, where))
+            except OtherVectors as evidence:
+                raise UsageError(
+                    f"{stored.name} holds vectors that were made with another model or other "
+                    f"options than this search has: {evidence}. Give search the same --job and "
+                    "--option flags as the run had, or run the job with these to recompute them."
+                ) from None
+            except PyMongoError as error:
+                remedy = "Check that it is running, and mongo.uri."
+                unreadable = CannotFinish(f"Cannot read from MongoDB: {brief(error)}. {remedy}")
+                raise as_fatal(error) or as_refusal(error, where) or unreadable from None
+            finally:
+                db.client.close()
+
+    def _embed_query(self, query: str) -> Array:
+        job = self._job
+        with _explained("The model would not load"):
+            job._prepare()
+            if (model := job.load_model("cpu")) is not None:
+                job.model = model
+        with _explained("Cannot embed the query"):
+            item = job._query_item(query)
+            try:
+                vector = self._vector_of(item)
+            except LookupError:  # A subclass's `infer` may read fields that only a record has.
+                if not hasattr(job, "_stored_item"):
+                    raise
+                self._bypasses_infer = True
+                vector = self._vector_of(job._query_item(query))
+        if vector.ndim != 1 or not 0 < numpy.linalg.norm(vector) < numpy.inf:
+            raise CannotFinish(f"The model gives the query no usable vector in {self._field!r}.")
+        return vector
+
+    def _vector_of(self, item: Any) -> Array:
+        job = self._job
+        with Runtime(False, 1.0).lane():
+            result = job._columns([item["tokens"]]) if self._bypasses_infer else job.infer([item])
+        row = result[self._field][0] if isinstance(result, dict) else result[0][self._field]
+        return numpy.asarray(as_array(vectors_as_lists(row)), numpy.float64)
+
+    def _report_gaps(self, stored: StoredVectors) -> None:
+        if stored.unusable and not stored.compared:
+            raise UsageError(
+                f"No result in {stored.name} has a vector in {self._field!r}. If the run had "
+                "--option into=FIELD, give search the same."
+            )
+        if stored.unusable:
+            left_out = log.amount(stored.unusable, "result")
+            log.warn(f"left out {left_out} with no usable vector in {self._field!r}.")
+        elif not stored.compared:
+            log.warn(f"no result in {stored.name} matches --where.")
+
+    def _embed_again(self, documents: list[Document], collection: str) -> None:
+        """Where no mark vouches for the vectors, see whether the job gives their texts the same."""
+        agreements, merged = [], False
+        for document in documents:
+            item = getattr(self._job, "_stored_item", lambda _: None)(document)
+            with _explained("Cannot embed a stored text"):
+                vector = None if item is None else self._vector_of(item)
+            if vector is not None:
+                [cosine] = cosines(as_matrix([document.get(self._field)], len(vector)), vector)
+                agreements += [bool(cosine >= _SAME_COSINE)] if numpy.isfinite(cosine) else []
+            merged |= MERGED_FIELDS in marks_in(document).get(self._info.name, {})
+        # A merged document's text may have been edited since, and a subclass may store another
+        # text than it embeds.
+        own_hooks = self._has_own("preprocess", "preprocess_batch", "lookup", "infer", "write")
+        if any(agreements) and (all(agreements) or merged or own_hooks):
+            return
+        if self._bypasses_infer:
+            raise UsageError(
+                "The job's infer reads fields that a query lacks, and the stored texts do not show "
+                "that it keeps the model's vectors as they are. Read those fields with .get()."
+            )
+        if agreements and not own_hooks:
+            raise OtherVectors("their texts get other vectors now")
+        if documents:
+            log.warn(
+                f"cannot tell whether the vectors in {collection} were made with this model and "
+                "these options. If they were not, the ranking means nothing."
+            )
+
+    def _has_own(self, *hooks: str) -> bool:
+        methods = (getattr(self._job, hook) for hook in hooks)
+        return not all(each.__module__.startswith("pipeline.") for each in methods)
+
+
+def _check_request(query: str, limit: int) -> None:
+    if type(limit) is not int or limit < 1:
+        raise UsageError(f"limit must be a whole number, 1 or more, not {limit!r}.")
+    if not isinstance(query, str) or not query.strip():
+        raise UsageError(f"The query must be some text, not {query!r:.60}.")
+
+
+@contextlib.contextmanager
+def _explained(what: str) -> Iterator[None]:
+    try:
+        yield
+    except PipelineError:
+        raise
+    except BadRecord as error:
+        raise UsageError(f"{what}: {error}") from None
+    except (Exception, SystemExit) as error:
+        raise CannotFinish(f"{what}: {describe(error)}\n{user_traceback(error)}") from None
