@@ -1,4 +1,4 @@
-# Every target makes its own environment first, in .venv.
+# Every target makes its own environment first: the demo a small one in .demo, the rest .venv.
 PYTHON ?= python3
 # What to install before the rest, for those who want a particular build of torch.
 TORCH ?= torch
@@ -16,9 +16,8 @@ BIN := $(CURDIR)/.venv/bin
 	$(BIN)/pip install --quiet --requirement benchmarks/requirements.txt
 	touch $@
 
-demo: .venv/.installed
-	$(BIN)/pipeline run pipeline/cli/starter/sample.jsonl --job embed --key id --state-dir .demo
-	$(BIN)/pipeline export --job embed --state-dir .demo | cut -c 1-160
+demo:
+	@PYTHON='$(PYTHON)' TORCH='$(TORCH)' sh demo/run.sh
 
 # The tests start thousands of processes, which must not each compile the source.
 test: .venv/.installed

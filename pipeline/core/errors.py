@@ -12,6 +12,7 @@ _EXTRAS = {
     "huggingface_hub": "torch",
     "keras": "tensorflow",
     "ray": "ray",
+    "safetensors": "torch",
     "tensorflow": "tensorflow",
     "tokenizers": "torch",
     "torch": "torch",

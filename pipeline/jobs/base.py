@@ -45,7 +45,7 @@ class ModelJob(Job):
         )
 
     def _prepare(self) -> None:
-        for package in ("torch", "transformers"):
+        for package in ("torch", "huggingface_hub", "safetensors", "tokenizers"):
             if importlib.util.find_spec(package) is None:
                 raise UsageError(f"The {self.name} job needs {package}. {install_hint('torch')}")
 
