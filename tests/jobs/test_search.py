@@ -11,9 +11,10 @@ from pipeline.core.settings import JobSettings
 from pipeline.definition.loading import LoadedJob
 from pipeline.definition.spec import spec_from_object
 from pipeline.jobs.embed import Embed
+from pipeline.jobs.images.jobs import EmbedImages
 from pipeline.mongo import nearest
 from pipeline.workers.sinks.replace import Replace
-from tests.jobs import tiny
+from tests.jobs import test_images, tiny
 
 TEXTS = list(dict.fromkeys(text for text in tiny.texts(40, 12) if text))
 RECORDS = [{"_id": n, "text": text, "odd": n % 2} for n, text in enumerate(TEXTS)]
@@ -188,6 +189,15 @@ def test_a_query_goes_through_a_subclasss_infer_or_provably_need_not(library):
     library.put([{**record, "embedding": -row} for record, row in rows], Counts, sign=-1)
     with pytest.raises(pipeline.UsageError, match="reads fields that a query lacks"):
         library.search(job=Counts, options={"sign": -1})
+
+
+def test_an_image_finds_its_like(library, home):
+    test_images.save_model(home, "vit")
+    library.model, job = str(home), tiny.loaded(EmbedImages, home)
+    vectors = job._network([job.preprocess({"path": each}) for each in test_images.PHOTOS])
+    library.put([{"_id": n, "embedding": each} for n, each in enumerate(vectors)], EmbedImages)
+    test_images.PHOTO.save(small := home / "small.png")
+    assert ids(library.search(small, EmbedImages, collection="embed")) == [1, 0]
 
 
 @pytest.mark.parametrize(
