@@ -23,8 +23,8 @@ def demo(project):
         for name, body in {
             "no-python": "true",
             "nvidia-smi": f"exit {int(not gpu)}",
-            "pip": f'[ $1 = index ] && echo "{listed}" || {{ shift 4; echo pip $* >>tools.notes; }}',
-            "uv": f"shift 5; echo uv $* >>tools.notes; exit {uv}",
+            "pip": f'[ $1 = index ] && echo "{listed}" || {{ shift 4; echo pip $* >>pip.notes; }}',
+            "uv": f"shift 5; echo uv $* >>pip.notes; exit {uv}",
             "pipeline": f'{pipeline} "$@"',
         }.items():
             project.write(tools / name, f"#!/bin/sh\n{body}\n").chmod(0o755)
@@ -46,7 +46,7 @@ def demo(project):
 def test_it_installs_the_smallest_torch_that_will_do_and_only_once(project, demo, host, installs):
     demo(**host)
     demo(**host)
-    assert project.notes("tools") == [*installs, "pip --editable .[demo]"]
+    assert project.notes("pip") == [*installs, "pip --editable .[demo]"]
 
 
 def test_it_ends_with_the_right_answer(demo):
