@@ -23,8 +23,8 @@ __all__ = [
     "join",
     "map",
     "run",
-    "stack",
     "search",
+    "stack",
 ]
 
 # Imported on first use, because every command and every worker starts by importing this package.
