@@ -81,7 +81,7 @@ class Encoder:
         if column.ndim != 2 or not self._is_binary(column):
             return column.tolist()  # type: ignore[no-any-return]
         rows = column.astype("<f4", copy=False)
-        return [Binary(_FLOAT32_HEADER + row.tobytes(), VECTOR_SUBTYPE) for row in rows]
+        return [Binary(FLOAT32_HEADER + row.tobytes(), VECTOR_SUBTYPE) for row in rows]
 
     def _is_binary(self, array: Any) -> bool:
         return bool(self._binary_vectors and array.dtype.kind == "f" and array.dtype.itemsize <= 4)

@@ -26,8 +26,9 @@ from pipeline.mongo.client import as_fatal, brief, connect
 from pipeline.mongo.documents import BOOKKEEPING, MERGED_FIELDS, marks_in
 from pipeline.mongo.filters import as_refusal
 from pipeline.mongo.nearest import StoredVectors
-from pipeline.mongo.values import as_array, vectors_as_lists
+from pipeline.mongo.values import vectors_as_lists
 from pipeline.mongo.vector_batches import Array, Document, OtherVectors, as_matrix, cosines
+from pipeline.records.stacking import as_array
 from pipeline.runs.session import mongo_settings
 from pipeline.workers.runtimes.base import Runtime
 

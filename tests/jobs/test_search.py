@@ -111,7 +111,7 @@ def test_the_order_and_scores_are_numpys_over_many_batches(library, monkeypatch,
         assert [each["score"] for each in results] == pytest.approx(scores[best], abs=1e-6)
 
 
-def test_only_the_jobs_own_results_that_match_and_have_a_vector_are_ranked(library, capfd):
+def test_only_the_jobs_own_results_that_match_and_have_a_vector_are_ranked(library, caplog):
     library.embed()
     query = library.vectors([TEXTS[3]])[0]
     library.db.embed.insert_one({"_id": "a stranger's", "embedding": query.tolist(), "odd": 1})
@@ -120,12 +120,12 @@ def test_only_the_jobs_own_results_that_match_and_have_a_vector_are_ranked(libra
     small = Binary.from_vector([1] * 64, BinaryVectorDtype.INT8)
     library.put([{"_id": 99, "embedding": small}])
     assert sorted(ids(library.search(limit=99))) == [*range(len(TEXTS)), 99]
-    assert "left out 7 results with no usable vector" in capfd.readouterr().err
+    assert "left out 7 results with no usable vector" in caplog.text
     odd = library.search(where={"odd": 1}, limit=99)
     assert odd[0] == {"score": pytest.approx(1), "document": RECORDS[3]}
     assert sorted(ids(odd)) == list(range(1, len(TEXTS), 2))
     assert library.search(where='{"odd": 2}') == []
-    assert "matches --where" in capfd.readouterr().err
+    assert "matches --where" in caplog.text
 
 
 def test_one_vector_made_otherwise_is_an_error_unless_the_filter_leaves_it_out(library, models):
@@ -150,11 +150,11 @@ def test_the_digest_is_frozen_and_ignores_how_results_are_stored(library):
     assert library.info(Embed(version=2)).made_with != digest
 
 
-def test_results_without_a_digest_are_checked_by_embedding_their_texts(library, models, capfd):
+def test_results_without_a_digest_are_checked_by_embedding_their_texts(library, models, caplog):
     library.embed()
     library.forget_options()
     assert ids(library.search())[0] == 3
-    assert not capfd.readouterr().err
+    assert not caplog.text
     with pytest.raises(pipeline.UsageError, match="their texts get other vectors now"):
         library.search(options={"model": models[1]})
     with pytest.raises(pipeline.UsageError, match="have 64 numbers, and the query 32"):
@@ -166,7 +166,7 @@ def test_results_without_a_digest_are_checked_by_embedding_their_texts(library, 
     assert ids(library.search())[0] == 3  # Merged, so its owner may have edited it.
     library.db.embed.update_many({}, {"$unset": {"text": ""}})
     assert ids(library.search())[0] == 3
-    assert "cannot tell whether" in capfd.readouterr().err
+    assert "cannot tell whether" in caplog.text
 
 
 def test_vectors_that_another_job_has_merged_over_are_an_error(library, models):
