@@ -45,11 +45,23 @@ def run(
     return summary
 
 
-def map(job: Runnable, records: Iterable[Any], **flags: Any) -> Iterator[Any]:
+def map(
+    job: Runnable, records: Iterable[Any], *, inline: bool = False, db: Any = None, **flags: Any
+) -> Iterator[Any]:
     """Yield each record's result in order: `None` if dropped, a list if split into parts.
 
     Nothing is stored. A record that fails raises `RecordError` when its turn comes.
+    `inline` runs the hooks in this thread, for tests and debuggers, with `db` as their database.
     """
+    if inline:
+        from pipeline.definition.loading import LoadedJob
+        from pipeline.runs.inline import map_inline
+
+        settings, spec = _resolve(job, flags, shipped=False)
+        loaded = LoadedJob(spec, None if isinstance(job, str | os.PathLike) else job)
+        return map_inline(settings, loaded, records, db)
+    if db is not None:
+        raise UsageError("db= needs inline=True. Workers connect with uri= and database=.")
     return map_records(*_resolve(job, flags), records)
 
 
@@ -73,7 +85,9 @@ def search(
     return Search(*_resolve(job, flags)).nearest(query, limit, wanted)
 
 
-def _resolve(job: Runnable, flags: dict[str, Any]) -> tuple[Settings, JobSpec]:
+def _resolve(
+    job: Runnable, flags: dict[str, Any], shipped: bool = True
+) -> tuple[Settings, JobSpec]:
     memory_at_start.cache_clear()
     flags = {"option" if name == "options" else name: value for name, value in flags.items()}
     flags.pop("json", None)  # The summary is the return value.
@@ -85,4 +99,4 @@ def _resolve(job: Runnable, flags: dict[str, Any]) -> tuple[Settings, JobSpec]:
         settings = load_settings(Flags(job=os.fspath(job), **flags))
         return settings, spec_from_settings(settings.job)
     settings = load_settings(Flags(job="", **flags))
-    return settings, spec_from_object(job, settings.job)
+    return settings, spec_from_object(job, settings.job, shipped)

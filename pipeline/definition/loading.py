@@ -1,11 +1,14 @@
 """Imports a job, applies the user's settings to it, and checks it for the usual mistakes."""
 
+import contextlib
+import functools
 import hashlib
 import importlib
 import inspect
 import sys
 import types
 import typing
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
@@ -38,14 +41,32 @@ _OWN = {
 class LoadedJob:
     """An imported job. Each process makes its own instance from it."""
 
-    def __init__(self, spec: JobSpec) -> None:
+    def __init__(self, spec: JobSpec, found: Job | type[Job] | None = None) -> None:
+        """`found` is the job itself, for a caller that has it in hand."""
         self._spec = spec
         sys.path[:0] = [entry for entry in spec.search_path if entry not in sys.path]
-        self._found: Job | type[Job] = self._guarded("import", self._import)
+        self._found: Job | type[Job] = (
+            self._guarded("import", self._import) if found is None else found
+        )
 
     def instance(self) -> Job:
         job: Job = self._guarded("start", self._instantiate)
         return job
+
+    @contextlib.contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """Afterwards an instance is without the settings, the model and what was cached."""
+        job = self._found
+        before = dict(vars(job))
+        try:
+            yield
+        finally:
+            if isinstance(job, Job):
+                kinds = inspect.getmembers_static(type(job))
+                cached = (name for name, each in kinds if type(each) is functools.cached_property)
+                for name in (*_OWN, *self._spec.overrides.options, *cached, "model", "_folder"):
+                    vars(job).pop(name, None)
+                    vars(job).update({name: before[name]} if name in before else {})
 
     def info(self, job: Job) -> JobInfo:
         check_spelling(job, [*_OWN], _option_types(job))

@@ -90,13 +90,15 @@ def spec_from_settings(job: JobSettings) -> JobSpec:
     return JobSpec(job, search_path, place, attribute)
 
 
-def spec_from_object(job: Any, overrides: JobSettings) -> JobSpec:
+def spec_from_object(job: Any, overrides: JobSettings, shipped: bool = True) -> JobSpec:
     from pipeline.definition.job import Job
     from pipeline.definition.randomness import warn_of_shared_randomness
     from pipeline.definition.shipping import ship
 
     if not isinstance(job, Job) and not (isinstance(job, type) and issubclass(job, Job)):
         raise UsageError(f"The job must be a Job, a subclass of Job or a job's name, not {job!r}.")
+    if not shipped:
+        return JobSpec(overrides, [])
     warn_of_shared_randomness(job)
     try:
         pickled = ship(job)
