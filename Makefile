@@ -45,5 +45,6 @@ benchmark-gpu:
 	$(GPU_PYTHON) -m benchmarks.gpu $(ARGS)
 
 soak: .venv/.installed
+	$(BIN)/python -m tests.scheduler.simulation 1000000
 	$(BIN)/python -m benchmarks.soak
 	$(BIN)/python -m benchmarks.soak_service

@@ -17,6 +17,7 @@ from pipeline.scheduler.outcomes import Ended, Failed, FailedBefore, Joined, Los
 from pipeline.scheduler.takers import is_stuffed, taker
 
 _FEWEST_CALLS_A_CHUNK = 8  # Fewer are not worth another worker's round trip.
+_MOST_CHUNKS_OF_DROPS = 8  # As many as any queue holds.
 _BEFORE_INFER = Stage.INPUT, Stage.PREPROCESS, Stage.LOOKUP
 
 
@@ -161,6 +162,11 @@ class Flow:
         following = self._next.get(crew.stage)
         if following is None:
             return False
+        if crew.stage is Stage.PREPROCESS and (write := self.crews.get(Stage.WRITE)):
+            # They go around the stages in between, whose queues would never fill.
+            drops = sum(not work.items for work in write.queues[priority])
+            if drops >= _MOST_CHUNKS_OF_DROPS + write.slots:
+                return True
         if crew.stage is not Stage.INPUT:
             return self.queue_fill(following, priority) >= 1
         # Blocks are large, so those on their way count too.

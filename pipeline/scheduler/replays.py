@@ -25,6 +25,7 @@ def replay(flow: Flow, worker: Worker, death: Died) -> None:
     crew = worker.crew
     # A process that dies of its own doing outside any hook may have met a record all the same.
     unexplained = not death.running and death.cause in ("crashed", "memory")
+    alone = death.alone and len(death.running) <= 1  # One call may hold records of several tasks.
     for task, work in reversed(worker.tasks.items()):
         running = death.running.get(task, None if unexplained else [])
         if work.order:
@@ -32,7 +33,7 @@ def replay(flow: Flow, worker: Worker, death: Died) -> None:
                 flow.requeue(crew, again)
             continue
         before = blame.Replay(work.pick, work.isolated, work.singly, work.strikes)
-        replays, guilty = blame.after_death(before, running, death.cause, death.alone)
+        replays, guilty = blame.after_death(before, running, death.cause, alone)
         for each in reversed(replays):
             flow.requeue(crew, work.part(each))
         error = f"Its worker had to be replaced: {death.error}"
