@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from pipeline.api import map, run, search
+    from pipeline.api import map, run, search, sync
     from pipeline.core.errors import CannotFinish, PipelineError, RecordError, UsageError
     from pipeline.core.summary import Summary
     from pipeline.definition.batched.wrapper import batched
@@ -25,6 +25,7 @@ __all__ = [
     "run",
     "search",
     "stack",
+    "sync",
 ]
 
 # Imported on first use, because every command and every worker starts by importing this package.
@@ -41,6 +42,7 @@ _HOMES = {
     "run": "api",
     "stack": "records.stacking",
     "search": "api",
+    "sync": "api",
 }
 
 

@@ -4,7 +4,7 @@ import sys
 
 def main() -> None:
     gc.set_threshold(50_000)  # Imports make no garbage worth looking for.
-    if sys.argv[1:2] == ["run"] and "--help" not in sys.argv:
+    if sys.argv[1:2] in (["run"], ["sync"]) and "--help" not in sys.argv:
         from pipeline.host.launch import start_template_early
 
         start_template_early()

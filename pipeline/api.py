@@ -5,6 +5,8 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from msgspec.structs import replace
+
 from pipeline.core import log
 from pipeline.core.config import Flags, load_settings
 from pipeline.core.errors import UsageError, suggestion
@@ -12,7 +14,7 @@ from pipeline.core.settings import Settings
 from pipeline.core.summary import Summary
 from pipeline.definition.job import Job
 from pipeline.definition.spec import JobSpec, spec_from_object, spec_from_settings
-from pipeline.inputs.sources import find_sources
+from pipeline.inputs.sources import check_choice, sources_for
 from pipeline.pools.resources import memory_at_start
 from pipeline.runs.mapping import map_records
 from pipeline.runs.oneoff import run_once
@@ -23,24 +25,51 @@ Runnable = Job | type[Job] | str | os.PathLike[str]
 
 
 def run(
-    job: Runnable, inputs: Any, *, force: bool = False, profile: bool = False, **flags: Any
+    job: Runnable,
+    inputs: Any = None,
+    *,
+    force: bool = False,
+    limit: int | None = None,
+    profile: bool = False,
+    **flags: Any,
 ) -> Summary:
-    """Run a job on paths, or on an iterable of dicts, and store the results.
+    """Run a job on paths, an iterable of dicts or the collection `from_`, and store the results.
 
     The keywords are the flags of `pipeline run`. Failed records are counted in the summary;
     what would be exit status 2 or 3 raises `UsageError` or `CannotFinish`.
     """
+    if limit is not None and (type(limit) is not int or limit < 1):
+        raise UsageError(f"limit must be a whole number, 1 or more, not {limit!r}.")
+    return _once(job, inputs, Request(force=force, limit=limit, profile=profile), flags)
+
+
+def sync(job: Runnable, inputs: Any = None, **flags: Any) -> Summary:
+    """As `run`, and remove the results of records that are gone: `pipeline sync --once`."""
+    if not flags.pop("once", True):
+        raise UsageError("pipeline.sync makes one pass. The command `pipeline sync` keeps going.")
+    return _once(job, inputs, Request(mirror=True), flags)
+
+
+def _once(job: Runnable, inputs: Any, request: Request, flags: dict[str, Any]) -> Summary:
+    if isinstance(where := flags.get("where"), Mapping):
+        from pipeline.mongo.filters import filter_text
+
+        flags["where"] = filter_text(where)
     settings, spec = _resolve(job, flags)
     if isinstance(inputs, dict):
         raise UsageError("inputs must be paths or an iterable of dicts. Put one record in a list.")
-    rest = iter([inputs] if isinstance(inputs, str | os.PathLike) else inputs)
+    rest = iter(
+        [inputs] if isinstance(inputs, str | os.PathLike) else () if inputs is None else inputs
+    )
     first = list(itertools.islice(rest, 1))
-    given = itertools.chain(first, rest)
-    are_paths = bool(first) and isinstance(first[0], str | os.PathLike)
-    sources = find_sources(list(given)) if are_paths else []
-    request = Request(sources=sources, force=force, profile=profile)
+    records: Iterable[Any] | None = itertools.chain(first, rest)
+    if inputs is None or (first and isinstance(first[0], str | os.PathLike)):
+        request = replace(request, sources=sources_for(list(records or ()), settings.input))
+        records = None
+    else:
+        check_choice(settings.input, has_input=True)
     with Progress() as progress:
-        summary = run_once(settings, spec, request, None if are_paths else given, progress.show)
+        summary = run_once(settings, spec, request, records, progress.show)
     log.say(f"{summary}\n{summary.verdict}")
     return summary
 

@@ -22,6 +22,7 @@ for name, command in {
     "init": developing.init,
     "try": developing.try_,
     "run": running.run,
+    "sync": running.sync,
     "plan": running.plan,
     "export": results.export,
     "search": searching.search,

@@ -38,22 +38,24 @@ def init(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
     show(f"Wrote {', '.join(_STARTER)}. Next:\n  " + "\n  ".join(steps))
 
 
-@with_flags("config job option key uri database state_dir set")
+@with_flags("config job option key uri database state_dir set", reads=True)
 def try_(
     flags: Any,
-    inputs: Inputs,
+    inputs: Inputs = None,
     limit: Annotated[int, typer.Option(min=1, metavar="N", help="How many records.")] = 5,
     as_json: Json = False,
 ) -> None:
     """Show what each stage does to a few records. Writes no results; breakpoint() works."""
     from pipeline.core.config import load_settings
     from pipeline.definition.spec import spec_from_settings
-    from pipeline.inputs.sources import find_sources
+    from pipeline.inputs.sources import sources_for
     from pipeline.runs.trial import try_job
 
     settings = load_settings(flags)
     count = failed = 0
-    trials = try_job(settings, spec_from_settings(settings.job), find_sources(inputs), limit)
+    trials = try_job(
+        settings, spec_from_settings(settings.job), sources_for(inputs or (), settings.input), limit
+    )
     with contextlib.closing(trials):
         for tried in _printing_to_stderr(trials):
             count, failed = count + 1, failed + bool(tried.steps[-1].error)
@@ -67,10 +69,11 @@ def try_(
                     }
                     for step in tried.steps
                 ]
-                show_json({"file": tried.file, "line": tried.line, "stages": steps})
+                show_json({"file": tried.file, "line": tried.line or None, "stages": steps})
                 continue
             show(
-                f"{tried.file} line {tried.line}"
+                tried.file
+                + f" line {tried.line}" * bool(tried.line)
                 + ("" if tried.key is None else f", _id {tried.key!r}")
             )
             for step in tried.steps:

@@ -11,9 +11,10 @@ from typer import Option
 from pipeline.core import log
 
 Inputs = Annotated[
-    list[str],
-    typer.Argument(metavar="INPUT...", help="Files, directories, or - for standard input."),
+    list[str] | None,
+    typer.Argument(metavar="[INPUT]...", help="Files, directories, or - for standard input."),
 ]
+Limit = Annotated[int | None, Option(min=1, metavar="N", help="Take only the first N records.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Force = Annotated[bool, Option("--force", help="Recompute what is already stored.")]
 Profile = Annotated[bool, Option("--profile", help="Find the bottleneck's hottest lines.")]
@@ -35,10 +36,18 @@ _FLAGS: dict[str, tuple[Any, str, str]] = {
     "engine": (str, "local|ray", "What runs the workers."),
     "set": (list[str], "SECTION.NAME=VALUE", "Any setting. Repeatable."),
 }
+# Only for the commands that read records: `--where` means something else to the others.
+_OF_INPUT: dict[str, tuple[Any, str, str]] = {
+    "from_": (str, "NAME", "Read this collection, and no INPUT."),
+    "where": (str, "JSON", "Only its documents that match this filter."),
+    "fields": (str, "A,B.C", "Only these fields of them, and _id."),
+    "in_place": (bool, "", "Merge results into the documents that they came from."),
+    "files": (str, "GLOB", "Make a record of each matching file in the folder INPUT."),
+}
 
 
 def with_flags(
-    shown: str = " ".join(_FLAGS), without: tuple[str, ...] = ()
+    shown: str = " ".join(_FLAGS), without: tuple[str, ...] = (), reads: bool = False
 ) -> Callable[[Command], Command]:
     """Give a command the shared flags, as its `flags` parameter.
 
@@ -46,12 +55,14 @@ def with_flags(
     of flags to every command.
     """
 
+    taken = [name for name in (*(_OF_INPUT if reads else ()), *_FLAGS) if name not in without]
+
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
         def wrapper(**arguments: Any) -> None:
             from pipeline.core.config import Flags
 
-            given = {name: arguments.pop(name) for name in _FLAGS if name not in without}
+            given = {name: arguments.pop(name) for name in taken}
             try:
                 command(flags=Flags(**given), **arguments)
             except KeyboardInterrupt:
@@ -63,9 +74,7 @@ def with_flags(
         own = [
             each for each in inspect.signature(command).parameters.values() if each.name != "flags"
         ]
-        shared = [
-            _parameter(name, name not in shown.split()) for name in _FLAGS if name not in without
-        ]
+        shared = [_parameter(name, name not in (*shown.split(), *_OF_INPUT)) for name in taken]
         wrapper.__signature__ = inspect.Signature([*own, *shared])  # type: ignore[attr-defined]
         wrapper.__annotations__ = {each.name: each.annotation for each in (*own, *shared)}
         del wrapper.__wrapped__
@@ -75,8 +84,9 @@ def with_flags(
 
 
 def _parameter(name: str, hidden: bool) -> inspect.Parameter:
-    kind, metavar, text = _FLAGS[name]
-    option = Option(f"--{name.replace('_', '-')}", metavar=metavar, help=text, hidden=hidden)
+    kind, metavar, text = (_FLAGS | _OF_INPUT)[name]
+    flag = "--" + name.rstrip("_").replace("_", "-")
+    option = Option(flag, metavar=metavar or None, help=text, hidden=hidden)
     annotation: Any = Annotated[kind | None, option]
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation

@@ -50,7 +50,9 @@ def export(
         count = save(documents, to) if to else write_lines(documents, sys.stdout)
     if not count:
         matching = " that match --where" if wanted else ""
-        log.warn(f"{settings.mongo.database}.{collection} holds no results of this job{matching}.")
+        log.warn(
+            f"{settings.results.database}.{collection} holds no results of this job{matching}."
+        )
     if to:
         log.say(f"Wrote {log.amount(count, 'result')} to {to}.")
 
@@ -68,7 +70,7 @@ def failures(flags: Any, id: RunId = None, as_json: Json = False) -> None:
                 f"{entry.error.splitlines()[0]}"
             )
         listed = ledger.failures(entry.id) if entry else iter(())
-        if entry and entry.target and not id and entry.state != "done":
+        if entry and entry.target and not id and (entry.state != "done" or entry.request.mirror):
             listed = ledger.failures(None, entry.target)  # Also those that it did not reach.
         count, tracebacks = 0, set()
         for count, failure in enumerate(listed, 1):  # noqa: B007
@@ -77,10 +79,10 @@ def failures(flags: Any, id: RunId = None, as_json: Json = False) -> None:
                     name: getattr(failure, name)
                     for name in ("file", "line", "key", "stage", "error", "traceback")
                 }
-                show_json(fields | {"key": json.loads(failure.key)})
+                show_json(fields | {"key": json.loads(failure.key), "line": failure.line or None})
                 continue
             key = "" if failure.key == "null" else f", key {failure.key}"
-            show(f"{failure.file} line {failure.line}{key}, in {failure.stage}: {failure.error}")
+            show(f"{failure.place}{key}, in {failure.stage}: {failure.error}")
             frames = tuple(
                 line for line in failure.traceback.splitlines() if line.startswith("  File")
             )

@@ -1,29 +1,55 @@
-"""`run` and `plan`."""
+"""`run`, `sync` and `plan`."""
 
 import contextlib
 import sys
-from typing import Any, NoReturn
+from typing import Annotated, Any, NoReturn
 
-from pipeline.cli.flags import Force, Inputs, Json, Profile, with_flags
+import typer
+
+from pipeline.cli.flags import Force, Inputs, Json, Limit, Profile, with_flags
 from pipeline.cli.output import conclude, show, show_json
 from pipeline.core import log
 
 
-@with_flags()
+@with_flags(reads=True)
 def run(
     flags: Any,
-    inputs: Inputs,
+    inputs: Inputs = None,
     force: Force = False,
+    limit: Limit = None,
     profile: Profile = False,
     as_json: Json = False,
 ) -> None:
     """Run the job on the inputs, skipping what is already stored."""
     from pipeline.core.config import load_settings
-    from pipeline.inputs.sources import find_sources
+    from pipeline.inputs.sources import sources_for
     from pipeline.state.ledger import Request
 
     settings = load_settings(flags)
-    run_now(settings, Request(sources=find_sources(inputs), force=force, profile=profile), as_json)
+    sources = sources_for(inputs or (), settings.input)
+    run_now(settings, Request(sources, force=force, limit=limit, profile=profile), as_json)
+
+
+@with_flags(reads=True)
+def sync(
+    flags: Any,
+    inputs: Inputs = None,
+    once: Annotated[bool, typer.Option("--once", help="Make one pass, and end.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Make the results mirror a collection or files, and keep them so."""
+    from pipeline.core.config import load_settings
+    from pipeline.inputs.sources import sources_for
+    from pipeline.state.ledger import Request
+
+    settings = load_settings(flags)
+    if once:
+        run_now(settings, Request(sources_for(inputs or (), settings.input), mirror=True), as_json)
+    from pipeline.service.daemon import Daemon
+    from pipeline.service.syncing import Sync
+
+    sources_for(inputs or (), settings.input, lambda remark: None)  # Before the model loads.
+    raise typer.Exit(Daemon(flags, Sync(inputs or ())).serve())
 
 
 def run_now(settings: Any, request: Any, as_json: bool) -> NoReturn:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from pipeline.cli.flags import Force, Inputs, Json, with_flags
+from pipeline.cli.flags import Force, Inputs, Json, Limit, with_flags
 from pipeline.cli.output import conclude, open_ledger, show, show_json
 from pipeline.cli.results import RunId
 from pipeline.cli.running import run_now
@@ -19,24 +19,26 @@ Timeout = Annotated[
 ]
 
 
-@with_flags("config job collection state_dir set")
+@with_flags("config job collection state_dir set", reads=True)
 def submit(
     flags: Any,
-    inputs: Inputs,
+    inputs: Inputs = None,
     wait: Wait = False,
     timeout: Timeout = None,
     force: Force = False,
+    limit: Limit = None,
     as_json: Json = False,
 ) -> None:
     """Queue a snapshot of the inputs for the daemon."""
     from pipeline.core.config import load_settings
-    from pipeline.inputs.sources import find_sources
+    from pipeline.inputs.sources import sources_for
     from pipeline.state import spool
     from pipeline.state.ledger import Request
     from pipeline.state.presence import present, serves, tuning_of
 
     settings = load_settings(flags)
-    request = Request(find_sources(inputs), settings.input, _addressee(settings.job), force=force)
+    sources, job = sources_for(inputs or (), settings.input), _addressee(settings.job)
+    request = Request(sources, settings.input, job, force=force, limit=limit)
     with open_ledger(settings) as ledger:
         daemons = [who for who in present(ledger.state) if serves(who, request.job)]
         differs = any(who["tuning"] != tuning_of(settings.job) for who in daemons)
@@ -79,8 +81,10 @@ def retry(
             log.say("Nothing to retry. A record that could not be read must be mended in its file.")
             return show_json(Summary().as_json()) if as_json else None
         request = Request(retry=id or 0, target=entry.target)
+        if entry.request.is_live:
+            request = replace(request, sources=entry.request.sources, input=entry.request.input)
         daemon = next((who for who in present(ledger.state) if who["target"] == entry.target), None)
-        if entry.kind == "submission" or (daemon and daemon["kind"] == "daemon"):
+        if entry.kind == "submission" or (daemon and daemon["kind"] != "run"):
             job = _addressee(entry.request.job if entry.kind == "submission" else settings.job)
             return _queued(
                 ledger, ledger.add("submission", replace(request, job=job)), wait, timeout, as_json
@@ -113,8 +117,9 @@ def _queued(ledger: Any, id: int, wait: bool, timeout: float | None, as_json: bo
     from pipeline.state.presence import present, serves
 
     ring(ledger.state)
-    job = ledger.get(id).request.job
-    if not any(serves(who, job) for who in present(ledger.state)):
+    request = ledger.get(id).request
+    job, everyone = request.job, present(ledger.state)
+    if not any(serves(who, job) or who["target"] == request.target for who in everyone):
         log.warn(
             f"no daemon is running{f' for {job.use}' if job.use else ''} on {ledger.state.path}. "
             f"Submission {id} will wait for one."

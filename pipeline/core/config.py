@@ -52,6 +52,11 @@ class Flags(Struct, frozen=True):
     state_dir: str | os.PathLike[str] | None = None
     engine: str | None = None
     set: Sequence[str] | Mapping[str, Any] | None = None
+    from_: str | None = None
+    where: str | None = None
+    fields: str | Sequence[str] | None = None
+    in_place: bool | None = None
+    files: str | None = None
 
 
 def load_settings(
@@ -85,6 +90,8 @@ def load_settings(
         if each.origin == "file" and (each.name == "job.use" or name.startswith("options.")):
             folders[name] = each.folder
     tree.setdefault("job", {})["folders"] = folders
+    if tree.get("input", {}).get("in_place"):
+        _merge_in_place(tree["input"], tree["job"])
     if not tree.get("state_dir"):
         tree["state_dir"] = platformdirs.user_state_dir("pipeline")
     remembered = {(each.name, each.origin): each for each, _ in found if _is_remembered(each)}
@@ -92,8 +99,21 @@ def load_settings(
     return replace(msgspec.convert(tree, Settings), given=[*named, *remembered.values()])
 
 
+def _merge_in_place(input: dict[str, Any], job: dict[str, Any]) -> None:
+    if not (source := input.get("collection")):
+        raise UsageError("--in-place needs the collection to work in. Name it with --from.")
+    if job.get("collection", source) != source:
+        raise UsageError(
+            f"--in-place puts the results into {source}, but --collection or job.collection "
+            f"says {job['collection']}. Leave out one of the two."
+        )
+    job |= {"collection": source, "merge": True, "key": "_id"}
+
+
 def _is_remembered(given: Given) -> bool:
     """For `retry`: what decides the results, and what the flags said, but no secret."""
+    if given.name in ("input.collection", "input.database", "input.in_place"):
+        return True
     if given.name in ("mongo.uri", "daemon.token", "state_dir") or given.name.startswith("input."):
         return False
     return given.origin == "flag" or given.name.startswith(("job.", "mongo.database"))
@@ -173,6 +193,11 @@ def _from_flags(flags: Flags) -> Iterator[tuple[str, Any, str]]:
         "mongo.database": flags.database,
         "state_dir": flags.state_dir and os.fspath(flags.state_dir),
         "engine": flags.engine,
+        "input.collection": flags.from_,
+        "input.where": flags.where,
+        "input.fields": Typed(flags.fields) if isinstance(flags.fields, str) else flags.fields,
+        "input.in_place": flags.in_place or None,
+        "input.files": flags.files,
     }
     yield from ((name, value, "the flags") for name, value in named.items() if value is not None)
 
@@ -223,7 +248,7 @@ def _checked(name: str, value: Any, table: str | None, source: str) -> Any:
         return convert(value, kind)
     except msgspec.ValidationError as error:
         words = ", ".join(map(repr, _words(kind)))
-        shown = "" if name == "mongo.uri" else f" {value!r}"
+        shown = "" if name in ("mongo.uri", "daemon.token") else f" {value!r}"
         hint = f" The words it takes: {words}." if words else ""
         raise UsageError(f"Wrong value{shown} for {name} in {source}: {error}.{hint}") from None
 

@@ -3,11 +3,15 @@
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
+from msgspec.structs import replace
 
 Count = Annotated[int, Meta(ge=1)]
 Auto = Annotated[int, Meta(ge=1, le=1024)] | Literal["auto"]
 Seconds = Annotated[float, Meta(gt=0)]
 Character = Annotated[str, Meta(min_length=1, max_length=1)]
+Name = Annotated[str, Meta(min_length=1)]
+DatabaseName = Annotated[str, Meta(pattern=r'^[^/\\. "$\x00]{1,63}$')]
+Address = Annotated[str, Meta(pattern=r"^.*:\d{1,5}$")]
 Format = Literal[
     "auto", "json", "jsonl", "json-values", "json-map", "csv", "tsv", "parquet", "bson", "text"
 ]
@@ -41,7 +45,7 @@ class JobSettings(Struct, frozen=True):
 
 class MongoSettings(Struct, frozen=True):
     uri: str | None = None
-    database: Annotated[str, Meta(pattern=r'^[^/\\. "$\x00]{1,63}$')] = "pipeline"
+    database: DatabaseName = "pipeline"
     outage_seconds: Seconds = 300.0
 
 
@@ -54,6 +58,12 @@ class InputSettings(Struct, frozen=True):
     columns: list[str] | None = None
     header_line: Count | None = None
     types: dict[str, FieldType] = field(default_factory=dict)
+    collection: Name | None = None
+    database: DatabaseName | None = None
+    where: str | None = None
+    fields: Annotated[list[Name], Meta(min_length=1)] | None = None
+    in_place: bool = False
+    files: Name | None = None
 
 
 class WorkerSettings(Struct, frozen=True):
@@ -79,7 +89,14 @@ class LimitSettings(Struct, frozen=True):
 
 class DaemonSettings(Struct, frozen=True):
     keep_days: Annotated[float, Meta(ge=0)] = 14.0
-    metrics_address: Annotated[str, Meta(pattern=r"^.*:\d{1,5}$")] | None = None
+    metrics_address: Address | None = None
+    address: Address | None = None
+    token: Name | None = None
+
+
+class SyncSettings(Struct, frozen=True):
+    rescan_seconds: Seconds | Literal["auto"] = "auto"
+    max_removed_fraction: Annotated[float, Meta(ge=0, le=1)] = 0.5
 
 
 class RaySettings(Struct, frozen=True):
@@ -96,8 +113,15 @@ class Settings(Struct, frozen=True):
     device: DeviceSettings = field(default_factory=DeviceSettings)
     limits: LimitSettings = field(default_factory=LimitSettings)
     daemon: DaemonSettings = field(default_factory=DaemonSettings)
+    sync: SyncSettings = field(default_factory=SyncSettings)
     ray: RaySettings = field(default_factory=RaySettings)
     given: list[Given] = field(default_factory=list)  # Not a setting: what `retry` starts from.
+
+    @property
+    def results(self) -> MongoSettings:
+        """Where results go. In place, that need not be the database that the hooks get."""
+        elsewhere = self.input.in_place and self.input.database
+        return replace(self.mongo, database=elsewhere) if elsewhere else self.mongo
 
 
 def split_use(use: str) -> tuple[str, str]:

@@ -21,18 +21,21 @@ class Summary:
     verdict: str = field(default="", repr=False)
     stages: list[dict[str, Any]] = field(default_factory=list, repr=False)
     hot_lines: list[dict[str, Any]] | None = field(default=None, repr=False)  # If profiled.
+    removed: int = 0  # Records that have left the source, so they are outside the sum.
 
     @property
     def finished(self) -> int:
         return self.stored + self.unchanged + self.dropped + self.duplicate + self.failed
 
     def as_json(self) -> dict[str, Any]:
-        counts = {name: getattr(self, name) for name in COUNTS}
+        counts = {name: getattr(self, name) for name in (*COUNTS, "removed")}
         hot = {} if self.hot_lines is None else {"hot_lines": self.hot_lines}
         return {**counts, "seconds": round(self.seconds, 3), "bottleneck": self.bottleneck, **hot}
 
     def __str__(self) -> str:
-        shown = [name for name in COUNTS[1:] if getattr(self, name) or name == "stored"]
+        shown = [
+            name for name in (*COUNTS[1:], "removed") if getattr(self, name) or name == "stored"
+        ]
         counts = ", ".join(f"{getattr(self, name):,} {name}" for name in shown)
         noun = "record" if self.records == 1 else "records"
         return f"{self.records:,} {noun} in {self.seconds:.1f} s: {counts}."

@@ -116,6 +116,9 @@ class Job:
         """The options that stay out of the fingerprint. `given` are those in the settings."""
         return set()
 
+    def _reads(self) -> list[str]:
+        return []
+
     def _advice(self) -> str:
         """A sentence for a run's closing lines. It is asked for once the model has loaded."""
         return ""

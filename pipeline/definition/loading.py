@@ -90,6 +90,7 @@ class LoadedJob:
             hidden_state=hidden_state(options),
             lean=job._is_lean(),
             made_with=_made_with(job, options),
+            reads=_fields_read(job),
         )
 
     def _guarded(self, verb: str, action: typing.Callable[[], Any]) -> Any:
@@ -153,6 +154,15 @@ def _made_with(job: Job, options: dict[str, Any]) -> bytes:
     shaping = {name: value for name, value in options.items() if name not in ("keep", "into")}
     salt = job_salt(job.version, False, "binary", shaping)
     return hashlib.sha256(salt + hidden_state(shaping)).digest()[:_MADE_WITH_BYTES]
+
+
+def _fields_read(job: Job) -> tuple[str, ...] | None:
+    """A built-in job knows, unless a subclass's own hook gets to see the record."""
+    hooks = (getattr(job, name) for name in job._hooks() - {"load_model", "setup_db"})
+    is_built_in = all(
+        getattr(hook, "__module__", "").startswith("pipeline.jobs.") for hook in hooks
+    )
+    return tuple(job._reads()) or None if is_built_in else None
 
 
 def _run_file(spec: JobSpec) -> types.ModuleType:

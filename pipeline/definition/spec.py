@@ -51,6 +51,7 @@ class JobInfo(Struct, frozen=True):
     hidden_state: bytes = b""  # Of options whose text does not show it. It follows the salt.
     lean: bool = False  # Its items' kept fields go around the consumer.
     made_with: bytes = b""  # Of the options that shape a vector, if the job can be searched.
+    reads: tuple[str, ...] | None = None  # The only fields of a record that matter, if it knows.
 
     @property
     def custom_write(self) -> bool:

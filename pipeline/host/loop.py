@@ -1,5 +1,6 @@
 """The one place where the supervisor's process waits."""
 
+import contextlib
 import select
 from collections.abc import Generator, Iterable
 from typing import Protocol, TypeVar
@@ -44,3 +45,16 @@ class Loop:
             return end.value  # type: ignore[no-any-return]
         finally:
             steps.close()
+
+
+def beside(*several: Steps[T]) -> Steps[T]:
+    """Give each a turn, until one ends. The others are then closed."""
+    with contextlib.ExitStack() as stack:
+        for steps in several:
+            stack.callback(steps.close)
+        while True:
+            try:
+                seconds = min([next(steps) for steps in several])
+            except StopIteration as end:
+                return end.value  # type: ignore[no-any-return]
+            yield seconds

@@ -2,20 +2,15 @@
 
 from collections.abc import Iterator
 from itertools import count
-from typing import IO, Any
+from typing import IO
 
 import bson
-from bson.codec_options import CodecOptions, DatetimeConversion
 
 from pipeline.core.errors import InputError
 from pipeline.inputs.records import Broken, Numbered, Raw, too_large
+from pipeline.mongo.reading import decoded
 
 _SIZES = range(5, 2**25)  # From an empty document to well past MongoDB's largest.
-# As for Extended JSON, so that a dump and an export give the same records.
-_OPTIONS: CodecOptions[Any] = CodecOptions(
-    uuid_representation=bson.UuidRepresentation.STANDARD,
-    datetime_conversion=DatetimeConversion.DATETIME_AUTO,
-)
 
 
 def read_bson(stream: IO[bytes], limit: int) -> Iterator[Numbered]:
@@ -30,6 +25,6 @@ def read_bson(stream: IO[bytes], limit: int) -> Iterator[Numbered]:
 
 def _decoded(data: bytes) -> Raw:
     try:
-        return dict(bson.decode(data, _OPTIONS))
+        return decoded(data)
     except bson.errors.InvalidBSON as error:
         return Broken(f"Not valid BSON: {error}")

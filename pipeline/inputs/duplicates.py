@@ -13,6 +13,7 @@ from pipeline.records.identity import stand_ins
 
 _IN_MEMORY = 2**16
 _BUCKETS = 64
+_MARKS = ".duplicates"
 
 
 def mark_duplicates(blocks: list[Block], begun: int) -> list[int]:
@@ -38,6 +39,14 @@ def mark_duplicates(blocks: list[Block], begun: int) -> list[int]:
             else:
                 marks.set(row)
     return early
+
+
+def replaced_in(block: Block) -> bytes:
+    """A byte for each of its rows, which is not 0 if a later one replaces it."""
+    if not os.path.exists(block.records.file + _MARKS):
+        return b""
+    with contextlib.closing(Marks(block.records.file)) as marks:
+        return marks.read(block.first_row, block.count)
 
 
 class Duplicates:
@@ -92,7 +101,7 @@ class Marks:
     """A sparse file with a byte for each row."""
 
     def __init__(self, staged_file: str) -> None:
-        self._descriptor = os.open(f"{staged_file}.duplicates", os.O_RDWR | os.O_CREAT, 0o600)
+        self._descriptor = os.open(staged_file + _MARKS, os.O_RDWR | os.O_CREAT, 0o600)
 
     def set(self, row: int) -> None:
         os.pwrite(self._descriptor, b"\1", row)

@@ -61,7 +61,7 @@ def one_by_one(
             if len(encoded) > limit and type(raw) is not str:
                 raise BadRecord(too_large(limit))
             keys.append(make_key(record, encoded))
-            fingerprints.append(fingerprint(info.salt + encoded))
+            fingerprints.append(fingerprint(info.salt + encoded + getattr(record, "content", b"")))
         except Exception as error:
             errors[number] = describe(error)
             keys.append(None)

@@ -4,14 +4,15 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from urllib.parse import unquote
 
 from msgspec.structs import replace
 
 from pipeline.core import log
-from pipeline.core.errors import InputError
+from pipeline.core.errors import InputError, UsageError
+from pipeline.core.settings import InputSettings
 from pipeline.protocol.orders import Source
 
 STDIN = "-"
@@ -27,8 +28,38 @@ _PARTITION = re.compile(r"([^=]+)=(.*)")
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 _MOST_NAMED = 10
 
+Warn = Callable[[str], None]
 
-def find_sources(inputs: Sequence[str | os.PathLike[str]]) -> list[Source]:
+
+def sources_for(
+    inputs: Sequence[str | os.PathLike[str]], settings: InputSettings, warn: Warn = log.warn
+) -> list[Source]:
+    """The files to read, the one folder of `--files`, or nothing for a collection."""
+    check_choice(settings, bool(inputs))
+    if not settings.files:
+        return find_sources(inputs, warn)
+    if len(inputs) > 1 or not os.path.isdir(inputs[0]):
+        what = (
+            "several inputs" if inputs[1:] else f"{shown(os.fspath(inputs[0]))}, which is not one"
+        )
+        raise InputError(f"--files takes one folder, and was given {what}.")
+    folder = os.path.abspath(inputs[0])
+    return [Source(folder, shown(folder), folder)]
+
+
+def check_choice(settings: InputSettings, has_input: bool) -> None:
+    if settings.collection and (has_input or settings.files):
+        raise UsageError(
+            f"Both the collection {settings.collection} (--from or input.collection) and "
+            f"{'an INPUT' if has_input else '--files'} are given. Choose one."
+        )
+    if not settings.collection and not has_input:
+        raise UsageError("Name an INPUT, or a collection with --from.")
+    if not settings.collection and (settings.where or settings.fields):
+        raise UsageError("--where and --fields apply to a collection. Name it with --from.")
+
+
+def find_sources(inputs: Sequence[str | os.PathLike[str]], warn: Warn = log.warn) -> list[Source]:
     sources = []
     for name in [os.fspath(each) for each in inputs]:
         if name == STDIN:
@@ -43,13 +74,13 @@ def find_sources(inputs: Sequence[str | os.PathLike[str]]) -> list[Source]:
             where = name if error.filename == str(path) else error.filename
             raise InputError(f"Cannot read {where}: {error.strerror}. Check the path.") from None
         if left_out:
-            _warn_of_folders(name, [_shown(each.relative_to(path)) for each in left_out])
+            _warn_of_folders(name, [shown(each.relative_to(path)) for each in left_out], warn)
         for file in files:
             if not os.access(file, os.R_OK):
                 raise InputError(f"Cannot read {file}: Permission denied.")
             folder = str(file.parent) if file.is_file() else os.getcwd()
             partition = "/".join(file.parts[len(path.parts) : -1])
-            sources.append(Source(str(file), _shown(file), folder, _shown(partition)))
+            sources.append(Source(str(file), shown(file), folder, shown(partition)))
     return sources
 
 
@@ -101,15 +132,15 @@ def _files_in(folder: Path, left_out: list[Path]) -> Iterator[Path]:
             left_out.append(path)
 
 
-def _warn_of_folders(name: str, folders: list[str]) -> None:
+def _warn_of_folders(name: str, folders: list[str], warn: Warn) -> None:
     more = f" and {len(folders) - _MOST_NAMED:,} more" if folders[_MOST_NAMED:] else ""
-    log.warn(
+    warn(
         f"{name} holds folders that are not read: {', '.join(folders[:_MOST_NAMED])}{more}. "
         "To read one, name it as an input."
     )
     if "_delta_log" in folders:
-        log.warn(f"{name} is a Delta table, whose files may hold deleted rows. Export it first.")
+        warn(f"{name} is a Delta table, whose files may hold deleted rows. Export it first.")
 
 
-def _shown(path: str | Path) -> str:
+def shown(path: str | Path) -> str:
     return os.fsencode(path).decode(errors="backslashreplace")

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from pipeline.inputs.records import Broken, Numbered, Raw
 from pipeline.policy.chunking import MOST_RECORDS
 from pipeline.protocol.orders import Block, Extent
+from pipeline.records.chunk import Stored
 from pipeline.records.codec import encode_record
 from pipeline.records.identity import key_digest
 
@@ -30,7 +31,7 @@ _UNCOMPRESSED_BYTES = (
 class Staged(NamedTuple):
     files: list[str]
     lines: list[int]
-    records: list[Any]  # JSON text, a pickled dict, or Broken.
+    records: list[Any]  # JSON as str, a pickle as bytes, BSON as bytearray, or Broken.
 
     def for_retry(self, at: int, index: "Index") -> bytes | None:
         """The record as the ledger keeps it. JSON stays text, which is not worth parsing."""
@@ -38,15 +39,19 @@ class Staged(NamedTuple):
 
 
 class Index(NamedTuple):
-    """Who a block's records are. One in `errors` has no key, and its print digests its text."""
+    """Who a block's records are. One with no key is in `errors`, and its print digests its text."""
 
     keys: list[Any]
     fingerprints: list[bytes]
     errors: dict[int, str]
+    known: list[tuple[Stored, bool]] | None = None  # In place: what is stored, and if unchanged.
 
     def digest(self, at: int) -> bytes:
         """What the ledger knows a record by."""
-        return self.fingerprints[at] if at in self.errors else key_digest(self.keys[at])
+        return self.fingerprints[at] if self.is_keyless(at) else key_digest(self.keys[at])
+
+    def is_keyless(self, at: int) -> bool:
+        return at in self.errors and self.keys[at] is None
 
 
 class Stager:
@@ -56,6 +61,10 @@ class Stager:
         self._folder = ""
         self._open = Staged([], [], [])
         self._bytes = 0
+
+    @property
+    def count(self) -> int:
+        return (self._blocks[-1].rows.stop if self._blocks else 0) + len(self._open.records)
 
     def add(self, name: str, folder: str, records: Iterable[Numbered]) -> None:
         if folder != self._folder:
@@ -88,7 +97,17 @@ class Stager:
         self._open, self._bytes = Staged([], [], []), 0
 
 
+def save(file: str, first_row: int, folder: str, staged: Staged, index: Index) -> Block:
+    """One whole block, whose records are identified."""
+    extents = (append(file, pickle.dumps(each, protocol=5)) for each in (staged, index))
+    return Block(first_row, len(staged.records), folder, *extents)  # type: ignore[arg-type]
+
+
 def unpacked(record: Any) -> Raw:
+    if type(record) is bytearray:
+        from pipeline.mongo.reading import decoded
+
+        return decoded(record)
     return pickle.loads(record) if type(record) is bytes else record  # type: ignore[no-any-return]
 
 

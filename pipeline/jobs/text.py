@@ -9,6 +9,7 @@ from pipeline.core.errors import BadRecord, suggestion
 from pipeline.jobs.base import ModelJob
 from pipeline.jobs.networks.probes import PROBES
 from pipeline.jobs.wordpiece import TOKEN_BYTES, Tokenize, tokenizing_with
+from pipeline.records.files import FileRecord
 from pipeline.records.identity import MISSING, field
 
 if TYPE_CHECKING:
@@ -31,6 +32,9 @@ class TextJob(ModelJob):
 
     def infer(self, items: list[Any]) -> list[Any]:
         return self._results(items, self._columns([item["tokens"] for item in items]))
+
+    def _reads(self) -> list[str]:
+        return [self.text, *(self.keep or ())]
 
     def _is_lean(self) -> bool:
         hooks = ((getattr(self, name), getattr(TextJob, name)) for name in ("infer", "length"))
@@ -67,6 +71,8 @@ class TextJob(ModelJob):
         _ = self._tokenizer
 
     def _text_of(self, record: dict[str, Any]) -> str:
+        if isinstance(record, FileRecord) and self.text not in record:
+            return record.text(self.path(record["path"]))
         text = field(record, self.text)
         if text is MISSING:
             raise BadRecord(

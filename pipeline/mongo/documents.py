@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from pipeline.core.errors import CannotFinish
 from pipeline.definition.spec import JobInfo
 from pipeline.records.chunk import Stored
 
@@ -21,7 +22,7 @@ def part_id(key: Any, number: Any) -> dict[str, Any]:
 
 
 def stored_ids(key: Any, stored: Stored | None) -> list[Any]:
-    whole, parts = stored or Stored()
+    whole, parts, *_ = stored or Stored()
     return [key] * whole + [part_id(key, number) for number in parts]
 
 
@@ -43,3 +44,27 @@ def marks_in(document: dict[str, Any]) -> dict[str, dict[str, Any]]:
     """Each job's bookkeeping, by its name."""
     marks = document.get(BOOKKEEPING)
     return {k: v for k, v in marks.items() if type(v) is dict} if type(marks) is dict else {}
+
+
+def check_format(mark: dict[str, Any], collection: str) -> None:
+    if mark.get(VERSION) != FORMAT:
+        raise CannotFinish(
+            f"{collection} holds results in format {mark.get(VERSION)}, and this "
+            f"release knows only format {FORMAT}. Upgrade pipeline."
+        )
+
+
+def added_by(mark: dict[str, Any]) -> set[str]:
+    """The fields that a merge brought into the document. A mark that does not say has none."""
+    fields = mark.get(MERGED_FIELDS, ())
+    return set(fields).difference(mark.get(KEPT_FIELDS, fields))
+
+
+def removable_by(job: str, marks: dict[str, dict[str, Any]]) -> set[str]:
+    theirs = (mark.get(MERGED_FIELDS, ()) for name, mark in marks.items() if name != job)
+    return added_by(marks.get(job, {})).difference(*theirs)
+
+
+def beyond(ids: list[Any]) -> dict[str, Any]:
+    """The query for what follows an `_id`, if one is given. A plain $gt sees only its own type."""
+    return {"$expr": {"$gt": ["$_id", {"$literal": ids[0]}]}} if ids else {}

@@ -16,3 +16,7 @@ EXTENDED_JSON = json_util.RELAXED_JSON_OPTIONS.with_options(
 def as_json(value: Any, ensure_ascii: bool = True) -> str:
     listed = vectors_as_lists(value)
     return json_util.dumps(listed, json_options=EXTENDED_JSON, ensure_ascii=ensure_ascii)
+
+
+def from_json(text: str) -> Any:
+    return json_util.loads(text, json_options=EXTENDED_JSON)

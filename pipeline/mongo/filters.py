@@ -41,6 +41,10 @@ def parse_filter(text_or_mapping: str | Mapping[str, Any]) -> dict[str, Any]:
     return parsed
 
 
+def filter_text(where: Mapping[str, Any]) -> str:
+    return json_util.dumps(parse_filter(where), json_options=EXTENDED_JSON)
+
+
 def as_refusal(error: BaseException, where: Mapping[str, Any] | None) -> UsageError | None:
     """The error to stop with, if a query failed because of this filter in it."""
     if not where or not isinstance(error, OperationFailure) or is_outage(error) or as_fatal(error):

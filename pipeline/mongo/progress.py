@@ -11,18 +11,19 @@ from pymongo.collection import Collection
 from pymongo.errors import CollectionInvalid
 from pymongo.read_concern import ReadConcern
 
-from pipeline.core.errors import CannotFinish, UsageError
+from pipeline.core.errors import UsageError
 from pipeline.definition.spec import JobInfo
 from pipeline.mongo.bulk import Bulk
 from pipeline.mongo.client import Db, primary
 from pipeline.mongo.documents import (
     BOOKKEEPING,
     FINGERPRINT,
-    FORMAT,
     PART_COUNT,
-    VERSION,
+    beyond,
+    check_format,
     mark_path,
     part_id,
+    results_of,
     stored_ids,
 )
 from pipeline.mongo.orphan_writes import outlast_writes
@@ -50,7 +51,7 @@ def survey(db: Db, info: JobInfo) -> Survey:
     marks = marks_collection(db, info)
     for name in {marks.name, info.collection}:
         outlast_writes(db[name])
-    listed = _listing(db, info.collection)
+    listed = listing(db, info.collection)
     if listed and listed.get("type") != "collection" and not info.custom_write:
         raise UsageError(f"{info.collection} is a {listed['type']}. Choose another --collection.")
     if not info.custom_write and info.merge is not True:
@@ -61,13 +62,15 @@ def survey(db: Db, info: JobInfo) -> Survey:
         if not listed:
             with contextlib.suppress(CollectionInvalid):
                 db.create_collection(info.collection)
-            listed = _listing(db, info.collection)
-        uuid = listed.get("info", {}).get("uuid", b"") if listed else b""  # A view has none.
-        generation = uuid.bytes if isinstance(uuid, UUID) else bytes(uuid)
-    every_part = {"$gte": {"key": MinKey()}, "$lte": part_id(MaxKey(), MaxKey())}
+            listed = listing(db, info.collection)
+        generation = uuid_in(listed)
     empty = marks.find_one({}, {"_id": 1}) is None
-    parts = not empty and marks.find_one({"_id": every_part}, {"_id": 1}) is not None
-    return Survey(empty, parts and not info.custom_write, generation)
+    return Survey(empty, not empty and _has_parts(marks, info), generation)
+
+
+def _has_parts(marks: Collection[Any], info: JobInfo) -> bool:
+    every_part = {"$gte": {"key": MinKey()}, "$lte": part_id(MaxKey(), MaxKey())}
+    return not info.custom_write and marks.find_one({"_id": every_part}, {"_id": 1}) is not None
 
 
 def find(db: Db, info: JobInfo, known: Survey, keys: list[Any], fingerprints: list[bytes]) -> Found:
@@ -77,7 +80,7 @@ def find(db: Db, info: JobInfo, known: Survey, keys: list[Any], fingerprints: li
     collection = marks_collection(db, info).with_options(read_concern=ReadConcern("majority"))
     wholes = dict(_marks(collection, info, {"_id": {"$in": keys}}))
     parts: dict[Hashable, dict[int, Any]] = {}
-    if known.parts:
+    if _has_parts(collection, info) if known.parts is None else known.parts:
         spans = [{"_id": {"$gte": part_id(key, 0), "$lt": part_id(key, "")}} for key in keys]
         for identity, mark in _marks(collection, info, {"$or": spans}):
             if PART_COUNT in mark:
@@ -122,14 +125,25 @@ def _marks(collection: Collection[Any], info: JobInfo, query: Any) -> list[tuple
     for document in collection.find(query, {path: 1}, batch_size=2**20).to_list():
         ours = document.get(BOOKKEEPING)
         if type(ours) is dict and type(mark := ours.get(info.name)) is dict:
-            if mark.get(VERSION) != FORMAT:
-                raise CannotFinish(
-                    f"{collection.name} holds results in format {mark.get(VERSION)}, and this "
-                    f"release knows only format {FORMAT}. Upgrade pipeline."
-                )
+            check_format(mark, collection.name)
             marks.append((comparable(document["_id"]), mark))
     return marks
 
 
-def _listing(db: Db, name: str) -> Any:
+def listing(db: Db, name: str) -> Any:
     return next(db.list_collections(filter={"name": name}), None)
+
+
+def uuid_in(listed: Any) -> bytes:
+    uuid = listed.get("info", {}).get("uuid", b"") if listed else b""  # A view has none.
+    return uuid.bytes if isinstance(uuid, UUID) else bytes(uuid)
+
+
+def stored_keys(db: Db, info: JobInfo, after: list[Any], limit: int) -> tuple[list[Any], list[Any]]:
+    """A page of the keys that have results, and the `after` of the next page, if there may be one."""
+    parts = f"{mark_path(info.name)}.{PART_COUNT}"
+    query = {**results_of(info.name), **beyond(after)}
+    found = marks_collection(db, info).find(query, {parts: 1}, batch_size=limit, limit=limit)
+    page = found.sort("_id").to_list()
+    keys = [each["_id"]["key"] if each[BOOKKEEPING][info.name] else each["_id"] for each in page]
+    return keys, [page[-1]["_id"]] if len(page) == limit else []

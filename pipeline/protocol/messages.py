@@ -9,7 +9,7 @@ from msgspec import Struct, field
 from pipeline.core.errors import PipelineError
 from pipeline.core.settings import Settings
 from pipeline.definition.spec import JobInfo, JobSpec
-from pipeline.protocol.orders import Answer, Block, Order
+from pipeline.protocol.orders import Answer, Block, Order, Query
 from pipeline.protocol.stages import Priority, Stage
 
 Parcel = object  # A chunk in transit, in its pool's own terms. A worker sees a Payload.
@@ -41,6 +41,8 @@ class Payload(Struct, frozen=True):
 class Store(Struct, frozen=True):
     """Results go where the job puts them."""
 
+    in_place: Query | None = None  # Which is into the documents that this query read.
+
 
 class Return(Struct, frozen=True):
     """Results go back to the feed, pickled."""
@@ -50,12 +52,13 @@ Destination = Store | Return
 
 
 class Ending(StrEnum):
-    """How a record can end, other than by failing. Each is a count of the summary."""
+    """How a record can end, other than by failing now. Each is a count of the summary."""
 
     STORED = "stored"
     UNCHANGED = "unchanged"
     DROPPED = "dropped"
     DUPLICATE = "duplicate"
+    FAILED_BEFORE = "failed"
 
 
 class Failure(Struct, frozen=True):

@@ -31,6 +31,7 @@ class Block(Struct, frozen=True):
     records: Extent
     index: Extent | None = None
     span: tuple[Any, Any] | None = None  # Its first and last key, if they ascend.
+    gone: bool = False  # It holds only keys, whose records have left the source.
 
     @property
     def rows(self) -> range:
@@ -41,7 +42,7 @@ class Survey(Struct, frozen=True):
     """The state of the collection when a run starts."""
 
     empty: bool
-    parts: bool
+    parts: bool | None  # None where that may change meanwhile.
     generation: bytes
 
 
@@ -57,6 +58,112 @@ class Read(Struct, frozen=True):
     sources: list[Source]
     settings: InputSettings
     scratch: str
+    limit: int | None = None
+
+
+class Walk(Struct, frozen=True):
+    """As Read, with a record for each file in a folder that matches `settings.files`."""
+
+    folder: str
+    settings: InputSettings
+    scratch: str
+    target: str
+    limit: int | None = None
+    only: frozenset[str] | None = None
+
+
+class Query(Struct, frozen=True):
+    """Which documents are records, and how much of each."""
+
+    database: str
+    collection: str
+    where: str | None
+    fields: tuple[str, ...] | None
+    is_results: bool  # The job merges into this same collection.
+    is_keyed_by_id: bool  # So no two records have one key, and a deleted one's key is known.
+    since: int = 0  # A time of the replica set's. Reads see all that was written until then.
+
+    @property
+    def in_place(self) -> bool:
+        return self.is_results and self.is_keyed_by_id
+
+
+class Inspect(Struct, frozen=True):
+    """Refuse a query that cannot work."""
+
+    query: Query
+
+
+class Inspected(Struct, frozen=True):
+    documents: int  # An estimate, without the filter.
+    now: int  # The replica set's time. 0 on a standalone.
+    has_stream: bool
+    identity: bytes  # It changes when the source or the results are dropped.
+
+
+class Copy(Struct, frozen=True):
+    """As Read, with a collection's documents."""
+
+    query: Query
+    scratch: str
+    limit: int | None
+
+
+Id = bytes  # The BSON of {"_id": ...}, which the supervisor can compare without reading it.
+
+
+class Fetch(Struct, frozen=True):
+    """Stage and identify the documents with these `ids`, or else the next after an `_id`."""
+
+    query: Query
+    file: str
+    first_row: int
+    ids: Sequence[Id] | None = None
+    after: Id | None = None
+    limit: int = 0
+    busy: frozenset[Id] | None = None  # These are left out. With None, nobody wants `Fetched.ids`.
+    only_changed: bool = False  # In place: stage none whose own mark says that it is unchanged.
+
+
+class Fetched(Struct, frozen=True):
+    blocks: list[Block]  # At most one of records, and one of those of the `ids` that are gone.
+    ids: list[list[Id]]  # Of each block.
+    unchanged: int
+    go_on: Sequence[Id]  # The last of a page that is not the end, or the `ids` that did not fit.
+    own_fields: frozenset[str]  # Which the job had set in them.
+    is_empty: bool = False  # The collection is, so none was taken to be gone.
+
+
+class Listen(Struct, frozen=True):
+    """Wait a while for changes after a place in the change stream, or else `query.since`."""
+
+    query: Query
+    token: bytes | None
+    own_fields: frozenset[str]
+
+
+class Heard(Struct, frozen=True):
+    ids: list[Id]
+    token: bytes | None
+    time: int  # Of the last change.
+    lost: str = ""  # Why the stream cannot go on from there.
+
+
+class Sweep(Struct, frozen=True):
+    """Find the results, and the open failures, whose records are not among these."""
+
+    records: Query | list[Block]
+    target: str
+    scratch: str
+    first_row: int
+    heeds_keyless: bool = True
+
+
+class Swept(Struct, frozen=True):
+    blocks: list[Block]
+    results: int
+    gone: int  # Of those.
+    keyless: int = 0  # Records that could not be read, and might be any result's.
 
 
 class Recall(Struct, frozen=True):
@@ -68,7 +175,7 @@ class Recall(Struct, frozen=True):
 
 
 class ReadThrough(Struct, frozen=True):
-    pass
+    gap: str = ""  # What could not be read, though the rest was.
 
 
 class Identify(Struct, frozen=True):
@@ -105,8 +212,10 @@ class Check(Struct, frozen=True):
     force: bool = False
     failures_of: str = ""  # The target, if the ledger has open failures of it.
     rows: Sequence[int] | None = None
+    mirror: bool = False  # What is gone loses its results, and what failed as it is now is left.
 
 
-Question = Prepare | Read | Recall | Identify | Deduplicate
+Staging = Read | Walk | Copy | Recall
+Question = Prepare | Staging | Identify | Deduplicate | Inspect | Fetch | Listen | Sweep
 Order = Question | Check
-Answer = Survey | ReadThrough | Block | Replaced | Refused
+Answer = Survey | ReadThrough | Block | Replaced | Inspected | Fetched | Heard | Swept | Refused

@@ -27,6 +27,9 @@ class Stored(NamedTuple):
 
     whole: bool = False
     parts: tuple[int, ...] = ()
+    # In place, the fields of its document:
+    read: tuple[str, ...] = ()  # Those that were in the record.
+    removable: tuple[str, ...] = ()  # Those that this job alone had set.
 
 
 class _Marshalled(Struct):

@@ -78,6 +78,10 @@ def stand_ins(keys: list[Any]) -> list[Hashable]:
     ]
 
 
+def mixed(more: bytes, fingerprints: list[bytes]) -> list[bytes]:
+    return [fingerprint(more + each) for each in fingerprints] if more else fingerprints
+
+
 def content_hash(encoded: bytes) -> str:
     return sha256(encoded).hexdigest()[: 2 * DIGEST_BYTES]
 
@@ -97,6 +101,8 @@ def comparable(value: Any) -> Hashable:
     kind = type(value)
     if kind is str or kind is int or value is None:
         return value  # type: ignore[no-any-return]
+    if kind.__name__ == "ObjectId":  # The commonest `_id`, as `_encoded` would give it.
+        return "bson", b"\x13\0\0\0\x07\0" + value.binary + b"\0"
     value = bson_scalar(value)
     if isinstance(value, bool):
         return "bool", int(value)

@@ -19,8 +19,11 @@ _UNKNOWN, _SKIPPED, _PASSED, _FAILED = range(4)
 class Failures:
     """An earlier failure stays open until its record has a new outcome."""
 
-    def __init__(self, ledger: Ledger, run: int, target: str) -> None:
-        self._ledger, self._run, self._target = ledger, run, target
+    def __init__(self, ledger: Ledger, run: int, target: str, base_row: int = 0) -> None:
+        """A sync lists the failures of many passes under one run, each from its `base_row`."""
+        self._ledger, self._run, self._target, self._base_row = ledger, run, target, base_row
+        self._standing: dict[int, bytes] = {}
+        self.standing = 0
         self.before: dict[int, bytes] = {}  # Of the rows under way that failed in an earlier try.
         self._closing: list[bytes] = []
         self._failed: dict[Block, list[Failure]] = {}
@@ -33,6 +36,12 @@ class Failures:
     def ended(self, rows: Sequence[int], tried: bool) -> None:
         self._note(rows, _PASSED if tried else _SKIPPED)
 
+    def stand(self, rows: Sequence[int]) -> None:
+        """These were not tried, as they are what failed before."""
+        self._standing |= {self._base_row + row: self.before.pop(row) for row in rows}
+        self.standing += len(rows)
+        self._note(rows, _SKIPPED)
+
     def failed(self, block: Block, failures: Sequence[Failure]) -> None:
         self._failed.setdefault(block, []).extend(failures)
         self._note([failure.row for failure in failures], _FAILED)
@@ -44,14 +53,17 @@ class Failures:
         """Raises if the first records that were tried have all failed."""
         if self._closing:
             self._ledger.close_failures(self._target, self._closing)
+        if self._standing:
+            self._ledger.adopt_failures(self._target, self._run, self._standing)
         for block, failures in self._failed.items():
             self._ledger.add_failures(records := self._described(block, failures))
             for record in records[: _SHOWN - self._shown]:
                 self._shown += 1
                 log.warn(f"{record.place} failed in {record.stage}: {record.error.splitlines()[0]}")
-        self._closing, self._failed = [], {}
+        self._closing, self._failed, self._standing = [], {}, {}
         if self._all_fail():
-            first = next(f for f in self._ledger.failures(self._run) if f.row == self._first_failed)
+            row = self._base_row + (self._first_failed or 0)
+            first = next(each for each in self._ledger.failures(self._run) if each.row == row)
             raise StoppedEarly(
                 f"Stopped early: the first {FIRST_TRIED} records tried all failed. The first, "
                 f"{first.place}, failed in {first.stage}: {first.error}\n{first.traceback}"
@@ -89,7 +101,7 @@ class Failures:
         return [
             FailedRecord(
                 run=self._run,
-                row=failure.row,
+                row=self._base_row + failure.row,
                 target=self._target,
                 digest=index.digest(at := failure.row - block.first_row),
                 file=staged.files[at],

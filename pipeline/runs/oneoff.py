@@ -7,13 +7,15 @@ from collections.abc import Callable, Iterable
 
 from msgspec.structs import replace
 
-from pipeline.core.errors import UsageError
+from pipeline.core import log
+from pipeline.core.errors import CannotFinish, UsageError
 from pipeline.core.settings import Settings
 from pipeline.core.summary import Summary
 from pipeline.definition.spec import JobSpec
 from pipeline.host.loop import Loop
 from pipeline.runs.run import Run
 from pipeline.runs.session import Session
+from pipeline.runs.sources import source_for
 from pipeline.runs.sources.base import Place
 from pipeline.state.folder import StateFolder, explaining_disks
 from pipeline.state.ledger import Ledger, Request
@@ -49,16 +51,23 @@ def run_once(
                 "Those failures are of another job, collection or server. Give retry the same "
                 "--job, --collection and --uri as their run had."
             )
-        request = replace(request, input=settings.input, given=settings.given)
+        read_as = settings.input if request.retry is None else request.input
+        request = replace(request, input=read_as, given=settings.given)
+        place = Place(session, ledger, presence)
+        source = source_for(place, request, records)
         number = ledger.add("run", request)
         ledger.start(number, presence.target)
-        run = Run(Place(session, ledger, presence), ledger.get(number), records)
+        run = Run(place, ledger.get(number), source)
         run.report.started = started
         try:
             with contextlib.closing(run.steps()) as steps:
                 for seconds in steps:
                     watch(run)
                     loop.turn(seconds)
+            if source.is_refused:
+                raise CannotFinish(f"{run.summary} {source.withheld}")
+            if source.withheld:
+                log.warn(source.withheld)
         except BaseException as error:
             status = (
                 getattr(error, "exit_status", 3) if isinstance(error, Exception) else INTERRUPTED

@@ -3,48 +3,61 @@
 import contextlib
 import shutil
 import time
-from collections.abc import Iterable
+
+from msgspec.structs import replace
 
 from pipeline.core import log
 from pipeline.core.summary import Summary
 from pipeline.host.loop import SOON, Steps
-from pipeline.protocol.messages import Store
 from pipeline.protocol.orders import Block, Check, Survey
 from pipeline.protocol.stages import Priority
 from pipeline.runs.failures import Failures
 from pipeline.runs.history import Historian
 from pipeline.runs.profile import add_hot_lines
 from pipeline.runs.report import Report
-from pipeline.runs.sources import source_for
-from pipeline.runs.sources.base import Place, Settled
+from pipeline.runs.sources.base import Place, Settled, Source
 from pipeline.runs.tracker import Tracker
 from pipeline.scheduler.feed import Feed, FeedState
 from pipeline.state.ledger import Entry
 
 _PUBLISH_SECONDS = 0.5
+ROWS_A_PASS = 2**34
 
 
 class Run:
     """It owns one feed and the scratch folder. Its caller drives `steps`, and may stop anywhere."""
 
-    def __init__(self, place: Place, entry: Entry, records: Iterable[object] | None = None) -> None:
-        self._place, self.entry = place, entry
+    def __init__(self, place: Place, entry: Entry, source: Source, number: int = 0) -> None:
+        """`number` counts the passes of a sync that goes on, from 1."""
+        self._place, self.entry, self._number = place, entry, number
         self.summary = Summary()
-        self.source = source_for(place, entry.request, records)
+        self.source = source
         self.report = Report(place.session, self.summary, self.source)
         if entry.request.profile:
             place.session.scheduler.profile()
         self._historian = Historian(place, entry.id, self.summary)
-        failures = Failures(place.ledger, entry.id, place.presence.target)
+        failures = Failures(place.ledger, entry.id, place.presence.target, number * ROWS_A_PASS)
+        if number > 1:
+            failures.go_on_regardless()
         self._tracker = Tracker(self.summary, failures)
         self._feed = self._open_feed()
         self.complete = False
+        self._found_unchanged = 0
         self._published_at = time.monotonic()
 
     @property
     def is_busy(self) -> bool:
         """Also after its end, while calls that it began have yet to return."""
         return self._feed.is_busy
+
+    @property
+    def is_going(self) -> bool:
+        return self._feed.state is not FeedState.CANCELLED
+
+    @property
+    def failed_before(self) -> int:
+        """Of the summary's failed records, those that were not tried again."""
+        return self._tracker.failures.standing
 
     def steps(self) -> Steps[None]:
         self._place.ledger.state.folder(f"scratch/{self._place.presence.target}")
@@ -74,22 +87,32 @@ class Run:
 
     def _open_feed(self) -> Feed:
         held = not self.source.is_settled
-        return self._place.session.scheduler.open(Priority.BULK, Store(), held)
+        return self._place.session.scheduler.open(Priority.BULK, self.source.destination, held)
 
     def _work(self) -> Steps[None]:
         with contextlib.closing(self._feeding()) as feeding:
             for seconds in feeding:
                 yield seconds
-                self._tracker.follow(self._feed)
+                self._follow()
                 if not self._is_wanted:
                     break
         while not self._tracker.is_idle if self._is_wanted else self._is_winding_down():
             yield SOON
-            self._tracker.follow(self._feed)
+            self._follow()
         if self._is_wanted:
             assert self.summary.finished == self.summary.records, self.summary
             self._remark()
             self.complete = True
+
+    def _follow(self) -> None:
+        for check in self._tracker.follow(self._feed):
+            self.source.done(check.block)
+
+    def _count(self) -> None:
+        summary, source = self.summary, self.source
+        summary.records = source.records
+        summary.unchanged += source.unchanged - self._found_unchanged
+        self._found_unchanged = source.unchanged
 
     def _is_winding_down(self) -> bool:
         return self._feed.state is FeedState.WINDING_DOWN and self._feed.is_busy
@@ -99,13 +122,15 @@ class Run:
         force = request.force or request.retry is not None
         failures_of = presence.target if ledger.has_failures(presence.target) else ""
         survey: Survey | None = None
-        if session.server_is_up():  # A wrong URI should not wait for a long read.
+        if (
+            self.source.needs_server or session.server_is_up()
+        ):  # A wrong URI should not wait for a long read.
             survey = yield from self._prepared()
         given = 0
         # Checking a record renews its open failure, which an input that is refused must not do.
         with contextlib.closing(self.source.blocks(eager=not failures_of)) as blocks:
             for step in blocks:
-                self.summary.records = self.source.records
+                self._count()
                 if isinstance(step, Settled):
                     survey = survey or (yield from self._prepared())
                     if step.afresh:
@@ -117,23 +142,37 @@ class Run:
                     self.report.start_rate()
                 elif isinstance(step, Block):
                     survey = survey or (yield from self._prepared())
-                    self._feed.expected = max(self.source.records - given, step.count)
+                    self._feed.expected = max(
+                        self.source.records - given,
+                        self.source.expected - self.source.records,
+                        step.count,
+                    )
                     while self.source.is_settled and not self._feed.has_room:
                         yield SOON
-                    self._tracker.put(self._feed, Check(step, survey, force, failures_of))
+                    check = Check(step, survey, force, failures_of, mirror=request.mirror)
+                    self._tracker.put(self._feed, check)
                     given += step.count
                 else:
+                    if self.source.is_counted:
+                        self._feed.expected = 0
                     yield step
-        self.summary.records, self._feed.expected = self.source.records, 0
+        self._count()
+        self._feed.expected = 0
         self._feed.close()
 
     def _prepared(self) -> Steps[Survey]:
-        return self._place.session.prepared(patient=self.entry.kind == "submission")
+        patient = self.entry.kind == "submission" or self._number > 0
+        survey = yield from self._place.session.prepared(patient)
+        return replace(survey, empty=False, parts=None) if self.source.is_shared else survey
 
     def _remark(self) -> None:
         self._tracker.remark()
         session, ledger, presence = self._place
         info, target = session.info, presence.target
+        if self.entry.request.mirror:
+            ledger.close_keyless_failures(target, self.entry.id, self._number * ROWS_A_PASS)
+        if self._number > 1:
+            return
         earlier = ledger.source_of(target, info.version)
         if earlier and info.source_hash and earlier != info.source_hash and self.summary.unchanged:
             log.warn(

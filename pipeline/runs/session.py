@@ -37,11 +37,11 @@ def mongo_settings(settings: Settings) -> Iterator[MongoSettings]:
     """The settings of a server that is up, for a command that needs no workers."""
     if not uses_private_server(settings):
         _point_out_database(settings.mongo)
-        yield settings.mongo
+        yield settings.results
         return
     with contextlib.closing(PrivateServer(StateFolder(settings.state_dir).path)) as server:
         server.wait_until_up()
-        yield replace(settings.mongo, uri=server.uri)
+        yield replace(settings.results, uri=server.uri)
 
 
 class Session:
@@ -118,7 +118,8 @@ class Session:
     def start_scheduler(self) -> None:
         uri = self._server.uri if self._server else self.settings.mongo.uri
         mongo = replace(self.settings.mongo, uri=None if uri == "private" else uri)
-        settings = replace(self.settings, mongo=mongo, given=[])
+        daemon = replace(self.settings.daemon, token=None)
+        settings = replace(self.settings, mongo=mongo, daemon=daemon, given=[])
         self._scheduler = Scheduler(self._pool, (settings, self._spec, self.info), self._stores)
 
     def ask(self, question: Question) -> Steps[Answer]:
@@ -151,7 +152,7 @@ class Session:
         return survey
 
     def announce(self) -> None:
-        mongo = self.settings.mongo
+        mongo = self.settings.results
         where = f"the private MongoDB in {self._server.folder}" if self._server else mongo.uri
         target = f"{mongo.database}.{self.info.collection}"
         if self.info.custom_write:

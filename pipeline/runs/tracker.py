@@ -60,6 +60,9 @@ class Tracker:
     def _hear(self, feed: Feed, outcomes: Iterable[heard.Outcome]) -> None:
         for outcome in outcomes:
             match outcome:
+                case heard.Ended(Ending.FAILED_BEFORE, rows):
+                    self._count("failed", rows)
+                    self.failures.stand(rows)
                 case heard.Ended(how, rows):
                     self._count(how, rows)
                     self.failures.ended(rows, tried=how in (Ending.STORED, Ending.DROPPED))
@@ -83,8 +86,11 @@ class Tracker:
                     assert_never(outcome)
 
     def _count(self, name: str, rows: Sequence[int]) -> None:
-        setattr(self._summary, name, getattr(self._summary, name) + len(rows))
         first = self._holder(rows[0])
+        if not first.check.block.gone:
+            setattr(self._summary, name, getattr(self._summary, name) + len(rows))
+        elif name == Ending.DROPPED:
+            self._summary.removed += len(rows)
         if rows[-1] in first.check.block.rows:
             first.left -= len(rows)
         else:  # Only the duplicates among early blocks span several.

@@ -6,11 +6,14 @@ import itertools
 import os
 import tempfile
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from msgspec import Struct, field
+from msgspec.structs import replace
+from pymongo.errors import PyMongoError
 
 from pipeline.core import log
 from pipeline.core.errors import CannotFinish, PipelineError, describe, user_traceback
@@ -18,27 +21,32 @@ from pipeline.core.settings import Settings
 from pipeline.definition.functions import joiner_for
 from pipeline.definition.loading import LoadedJob
 from pipeline.definition.shipping import pickled, unship
-from pipeline.definition.spec import JobSpec
+from pipeline.definition.spec import JobInfo, JobSpec
 from pipeline.host import gpus
 from pipeline.inputs import sources
+from pipeline.inputs.documents import read_documents
 from pipeline.inputs.files import read_records
-from pipeline.inputs.records import checked
+from pipeline.inputs.records import Numbered, checked
+from pipeline.mongo import reading
 from pipeline.mongo.client import as_fatal, brief, connect, is_outage
 from pipeline.mongo.join import take_tallies
 from pipeline.pools.resources import local_resources
 from pipeline.protocol.messages import Store
-from pipeline.protocol.orders import Source
+from pipeline.protocol.orders import Source, Walk
 from pipeline.protocol.stages import Stage, stages_of
 from pipeline.records.chunk import Parts
 from pipeline.records.codec import canonical
 from pipeline.records.identity import key_maker
 from pipeline.runs.rehearsal import Rehearsal
 from pipeline.runs.session import mongo_settings
+from pipeline.runs.sources.collection import query_for
 from pipeline.workers.attempts import is_no_records_fault, one_each
 from pipeline.workers.preprocess import as_value
 from pipeline.workers.runtimes.base import Runtime
 from pipeline.workers.runtimes.frameworks import imported_runtimes, uses_another_framework
 from pipeline.workers.sinks import sink_for
+
+_Records = Iterator[tuple[Source, Numbered]]
 
 
 class Step(Struct):
@@ -62,17 +70,10 @@ def try_job(
     with contextlib.ExitStack() as stack:
         trial = _Trial(settings, spec, stack)
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        files = (
-            sources.copy(each, scratch / "stream") if sources.is_stream(each) else each
-            for each in inputs
-        )
-        records = (
-            (source, numbered)
-            for source in files
-            for numbered in read_records(
-                source, settings.input, settings.limits.record_bytes, log.warn
-            )
-        )
+        if settings.input.collection:
+            records = _documents(settings, trial.info, limit, stack)
+        else:
+            records = _of_files(settings, inputs, scratch)
         for source, (line, raw) in itertools.islice(records, limit):
             yield trial.record(source, line, raw)
         for rehearsal in trial.rehearsals.values():
@@ -82,15 +83,51 @@ def try_job(
             log.warn(f"nothing matched in the join of {label}. {hint}")
 
 
+def _of_files(settings: Settings, inputs: list[Source], scratch: Path) -> _Records:
+    most_bytes = settings.limits.record_bytes
+    for source in inputs:
+        if settings.input.files:
+            from pipeline.inputs.folders import Folder
+
+            walk = Walk(source.path, settings.input, str(scratch), "")
+            for name, record in Folder(
+                walk, settings.state_dir, scratch / "hashes", most_bytes
+            ).records():
+                yield Source(name, name, source.path), (0, record)
+            return
+        file = sources.copy(source, scratch / "stream") if sources.is_stream(source) else source
+        yield from (
+            (file, each) for each in read_records(file, settings.input, most_bytes, log.warn)
+        )
+
+
+def _documents(
+    settings: Settings, info: JobInfo, limit: int, stack: contextlib.ExitStack
+) -> _Records:
+    query = query_for(settings.input, settings, info)
+    db = connect(stack.enter_context(mongo_settings(settings)))
+    stack.callback(db.client.close)
+    try:
+        reading.inspect(db, query, info)
+        records = read_documents(
+            partial(reading.page_after, db, query, limit=limit), query, info.name
+        )
+        yield from ((Source("", query.collection, os.getcwd()), each) for each in records)
+    except PyMongoError as error:
+        _Trial._raise_if_not_the_records(error)
+        raise
+
+
 class _Trial:
     def __init__(self, settings: Settings, spec: JobSpec, stack: contextlib.ExitStack) -> None:
         os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
         loaded = LoadedJob(spec)
         self._job = job = loaded.instance()
-        self._info = info = loaded.info(job)
+        self.info = info = loaded.info(job)
         self._db: Any = None
         if info.needs_database:
-            self._db = connect(stack.enter_context(mongo_settings(settings)), for_hooks=True)
+            server = stack.enter_context(mongo_settings(settings))
+            self._db = connect(replace(server, database=settings.mongo.database), for_hooks=True)
             stack.callback(self._db.client.close)
             self._must("setup_db failed", lambda: job.setup_db(self._db))
         self._must("The job would not start", job._prepare)
@@ -103,7 +140,7 @@ class _Trial:
         }
 
     def record(self, source: Source, line: int, raw: Any) -> Tried:
-        job, info, tried = self._job, self._info, Tried(source.name, line)
+        job, info, tried = self._job, self.info, Tried(source.name, line)
         job._folder = source.folder
 
         def identify(raw: Any) -> Any:
@@ -138,7 +175,7 @@ class _Trial:
         return tried
 
     def _preprocess(self, record: Any) -> Any:
-        if "preprocess_batch" in self._info.hooks:
+        if "preprocess_batch" in self.info.hooks:
             return as_value(
                 one_each("preprocess_batch", self._job.preprocess_batch([record]), 1)[0]
             )
@@ -155,11 +192,11 @@ class _Trial:
         return rehearsal.one_by_one(items) if rehearsal else self._job.infer(items)
 
     def _storable(self, value: Any, key: Any) -> Any:
-        if not self._info.custom_write:
+        if not self.info.custom_write:
             results = value if type(value) is Parts else [value]
             for number, result in enumerate(results):
                 part = (number, len(value)) if type(value) is Parts else None
-                sink_for(self._info, Store()).encode(result, key, b"", part)
+                sink_for(self.info, Store()).encode(result, key, b"", part)
         return None
 
     def _load_model(self, settings: Settings, stack: contextlib.ExitStack) -> None:

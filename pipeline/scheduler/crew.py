@@ -13,7 +13,7 @@ from pipeline.policy.chunking import Cost
 from pipeline.policy.sizing import MOST_THREADS
 from pipeline.pools.pool import Handle
 from pipeline.protocol.messages import Credit, Device, Parcel, Sampled, Usage
-from pipeline.protocol.orders import Check, Order
+from pipeline.protocol.orders import Check, Listen, Order
 from pipeline.protocol.stages import TRAITS, Priority, Stage
 from pipeline.scheduler.feed import Feed, FeedState
 
@@ -39,6 +39,11 @@ class Work(Struct, frozen=True):
     def priority(self) -> Priority:
         """A question never waits behind records, which may be waiting for its answer."""
         return self.feed.priority if isinstance(self.order, Check | None) else Priority.CALL
+
+    @property
+    def is_waiting(self) -> bool:
+        """It lasts for as long as nothing happens, so it is no sign of load or of a stall."""
+        return isinstance(self.order, Listen)
 
     def is_unwanted_in(self, stage: Stage) -> bool:
         unstarted = stage in (Stage.INPUT, Stage.PREPROCESS)
@@ -150,7 +155,7 @@ class Crew:
 
     @property
     def has_work(self) -> bool:
-        return self.has_queued or any(worker.tasks for worker in self.workers)
+        return self.has_queued or not all(work.is_waiting for work in self.under_way())
 
     def queued(self) -> Iterator[Work]:
         return (work for queue in self.queues.values() for work in queue)

@@ -4,7 +4,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from pipeline.protocol.messages import Credit, Device, Sampled
-from pipeline.protocol.orders import Check, Prepare
+from pipeline.protocol.orders import Check, Listen, Prepare
 from pipeline.protocol.stages import Priority, Stage
 from pipeline.scheduler.crew import Crew, Meter, WorkerState
 from pipeline.scheduler.flow import Flow
@@ -68,7 +68,7 @@ def is_loading(crew: Crew) -> bool:
 def _occupancy(crew: Crew) -> float:
     if not crew.threaded:
         return min(1.0, sum(bool(each.tasks) for each in crew.workers) / crew.slots)
-    works = [work for work in crew.under_way() if not isinstance(work.order, Prepare)]
+    works = [work for work in crew.under_way() if not isinstance(work.order, Prepare | Listen)]
     if any(not isinstance(work.order, Check | None) for work in works):
         return 1.0  # All else waits for the reading.
     return min(1.0, len(works) / crew.slots)

@@ -50,6 +50,8 @@ def _order_again(work: Work, death: Died, running: list[int] | None, alone: bool
         error = f"Its reader had to be replaced: {death.error}"
         broken = order.broken | dict.fromkeys(running or (), error)
         return replace(work, order=replace(order, broken=broken), isolated=True, singly=True)
+    if work.is_waiting:
+        return work
     strikes = work.strikes + (DEATH_WEIGHTS[death.cause] if alone or not own_doing else 1)
     if strikes < MOST_DEATH_WEIGHT:
         return replace(work, strikes=strikes)

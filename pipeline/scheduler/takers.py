@@ -13,6 +13,8 @@ def taker(crew: Crew, work: Work, next_is_starved: bool, memory_bytes: int) -> W
     free = [worker for worker in crew.workers if worker.is_available]
     if work.isolated:
         return next((worker for worker in free if not worker.tasks), None)
+    if work.is_waiting:  # The same one each time, which has the stream open.
+        return next(iter(free), None)
     if crew.stage is Stage.INFER:
         if work.priority is Priority.BULK:
             free = [worker for worker in free if _is_hungry(worker, memory_bytes)]

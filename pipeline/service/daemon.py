@@ -126,8 +126,8 @@ class Daemon:
         settings = load_settings(self._flags)
         if settings.mongo.uri is None:
             raise UsageError(
-                'The daemon needs mongo.uri. Give your server\'s URI, or set it to "private" to '
-                "keep the results in the state folder."
+                f"The {self._duty.kind} needs mongo.uri. Give your server's URI, or set it to "
+                '"private" to keep the results in the state folder.'
             )
         return settings
 

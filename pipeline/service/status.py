@@ -11,7 +11,7 @@ _OF_DAEMON = "pid", "job", "collection", "activity", "reload_error"
 
 def status_of(ledger: Ledger) -> dict[str, Any]:
     everyone = present(ledger.state)
-    daemon = next((who for who in everyone if who["kind"] == "daemon"), {})
+    daemon = next((who for who in everyone if who["kind"] in ("daemon", "sync")), {})
     working = {who["run"]: who for who in everyone if "run" in who}
     shown = next(iter(working.values()), daemon)
     entries = [
@@ -26,6 +26,8 @@ def status_of(ledger: Ledger) -> dict[str, Any]:
             "running": bool(daemon),
             **{name: daemon.get(name) for name in _OF_DAEMON},
         },
+        "sync": next((who["sync"] for who in everyone if "sync" in who), None),
+        "calls": next((who["calls"] for who in everyone if "calls" in who), None),
         "backlog": len(waiting),
         "oldest_waiting_seconds": round(time.time() - waiting[0]["created"], 1) if waiting else 0,
         "last_success_seconds": last_success and round(time.time() - last_success, 1),
@@ -47,13 +49,12 @@ def _described(
     state, targets = entry.state, {who["target"] for who in everyone}
     if state == "running" and entry.target not in targets:  # Whoever was running it was killed.
         state = "queued" if entry.kind == "submission" else "failed"
-    inputs = [source.name for source in entry.request.sources]
     return {
         "id": entry.id,
         "state": state,
         **entry.summary.as_json(),
         **(live["counts"] if live and state == "running" else {}),
-        "inputs": ["(retry)"] if entry.request.retry is not None else inputs,
+        "inputs": ["(retry)"] if entry.request.retry is not None else entry.request.names,
         "created": entry.created,
         "started": entry.started,
         "finished": entry.finished,

@@ -10,6 +10,7 @@ from pipeline.core import log
 from pipeline.core.errors import PipelineError, StoppedEarly, UsageError
 from pipeline.host.loop import SOON, Steps
 from pipeline.runs.run import Run
+from pipeline.runs.sources import source_for
 from pipeline.runs.sources.base import Place
 from pipeline.service.duty import WIND_DOWN_SECONDS, Service
 from pipeline.state import spool
@@ -35,7 +36,7 @@ class Submissions:
             keep_seconds = max(keep_days * 86400, spool.SHORTEST_KEEP_SECONDS)
             self._sweep_at = time.monotonic() + min(keep_seconds, _SWEEP_SECONDS)
         if entry := claim_next(ledger, presence):
-            yield from _work_on(service, entry)
+            yield from work_on(service, entry)
             # A sweep reads every waiting submission, so it follows only the last of a backlog.
             if next(backlog(ledger, presence), None) is None:
                 self._sweep_at = 0.0
@@ -50,16 +51,19 @@ class Submissions:
         return list(backlog(place.ledger, place.presence))
 
 
-def _work_on(service: Service, entry: Entry) -> Steps[None]:
+def work_on(service: Service, entry: Entry) -> Steps[None]:
     session, ledger, _ = service.place
-    names = [source.name for source in entry.request.sources]
+    names = entry.request.names
     what = ", ".join(names[:3]) + f" and {len(names) - 3:,} more" * (len(names) > 3)
     what = "failed records" if entry.request.retry is not None else what or "no files"
     log.say(f"Submission {entry.id} {'resumes' if entry.started else 'starts'}: {what}")
     service.show(f"Submission {entry.id}")
-    run = Run(service.place, entry)
     try:
-        yield from _follow(service, run)
+        run = Run(service.place, entry, source_for(service.place, entry.request))
+    except UsageError as error:
+        return fail(ledger, entry, error.exit_status, str(error))
+    try:
+        yield from follow(service, run, f"Submission {entry.id}")
         ledger.save_progress(entry.id, run.summary)
         if not run.complete:
             ledger.requeue(entry.id)
@@ -83,7 +87,7 @@ def _work_on(service: Service, entry: Entry) -> Steps[None]:
     run.clean_up()
 
 
-def _follow(service: Service, run: Run) -> Steps[None]:
+def follow(service: Service, run: Run, label: str) -> Steps[None]:
     """Until it ends, or must give way to a stop, a reload or its cancellation."""
     session, ledger, _ = service.place
     deadline, polled_at, acquitted, id = None, 0.0, False, run.entry.id
@@ -98,7 +102,7 @@ def _follow(service: Service, run: Run) -> Steps[None]:
                 break
             if now - polled_at > _POLL_SECONDS:
                 polled_at = now
-                service.show(f"Submission {id}: {summary.finished:,} of {summary.records:,}", False)
+                service.show(f"{label}: {summary.finished:,} of {summary.records:,}", False)
                 if summary.stored and not acquitted:
                     acquitted = True
                     ledger.acquit(id)
@@ -121,7 +125,8 @@ def backlog(ledger: Ledger, presence: Presence) -> Iterator[Entry]:
 def claim_next(ledger: Ledger, presence: Presence) -> Entry | None:
     for entry in backlog(ledger, presence):
         files = (source.path for source in spool.sources_of(ledger.state, entry.request))
-        if lost := next((file for file in files if not os.path.isfile(file)), None):
+        lost = next((file for file in files if not os.path.isfile(file)), None)
+        if lost and entry.request.snapshot:
             fail(ledger, entry, 2, f"Its snapshot {lost} is gone. Submit the input again.")
         elif entry.request.target not in (None, presence.target):
             why = "Those failures are of another job, collection or server than the daemon's."

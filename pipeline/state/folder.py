@@ -14,7 +14,7 @@ from pipeline.core.errors import CannotFinish, UsageError
 from pipeline.host.ownership import hand_over
 
 _UMASK_LOCK = threading.Lock()
-_OURS = "ledger.", "spool-", "mongo", "running", "scratch", "doorbells"
+_OURS = "ledger.", "spool-", "mongo", "running", "scratch", "doorbells", "hashes-"
 
 
 class StateFolder:

@@ -35,6 +35,18 @@ class Request(Struct, frozen=True):
     snapshot: str = ""  # Its folder in the spool, where the sources' paths start.
     retry: int | None = None  # The run whose failures are the input; 0 for every run.
     target: str | None = None  # Where those failures were.
+    limit: int | None = None
+    mirror: bool = False  # A sync's: results go with their records, and failures wait for a change.
+
+    @property
+    def names(self) -> list[str]:
+        named = [source.name for source in self.sources]
+        return [self.input.collection] if self.input.collection else named
+
+    @property
+    def is_live(self) -> bool:
+        """Its source is read where it is, and never copied."""
+        return bool(self.input.collection or self.input.files)
 
 
 class Entry(Struct):
@@ -194,7 +206,8 @@ class Ledger:
         with self._transaction():
             for failure in failures:
                 self._db.execute(
-                    "DELETE FROM failures WHERE target = ? AND digest = ? AND run != ?",
+                    "DELETE FROM failures WHERE target = ? AND digest = ? "
+                    "AND (run != ? OR key != 'null')",
                     (failure.target, failure.digest, failure.run),
                 )
                 values = msgspec.structs.astuple(failure)
@@ -223,6 +236,32 @@ class Ledger:
         marks = ", ".join("?" * len(digests))
         query = f"SELECT digest, fingerprint FROM failures WHERE target = ? AND digest IN ({marks})"
         return dict(self._db.execute(query, (target, *digests)).fetchall())
+
+    def failed_keys(
+        self, target: str, run: int | None = None, file: str | None = None
+    ) -> list[str]:
+        query = (
+            "SELECT key FROM failures WHERE target = ? AND run = coalesce(?, run) "
+            "AND file = coalesce(?, file) AND key != 'null'"
+        )
+        return [key for (key,) in self._db.execute(query, (target, run, file))]
+
+    def adopt_failures(self, target: str, run: int, digests: dict[int, bytes]) -> None:
+        """List these open failures under a run, at its rows."""
+        with self._transaction():
+            self._db.executemany(
+                "UPDATE OR IGNORE failures SET run = :run, row = :row "
+                "WHERE target = :target AND digest = :digest AND (run != :run OR key = 'null')",
+                (
+                    {"run": run, "row": row, "target": target, "digest": digest}
+                    for row, digest in digests.items()
+                ),
+            )
+
+    def close_keyless_failures(self, target: str, run: int, first_row: int) -> None:
+        """After a whole pass: those that it did not meet again have been mended."""
+        query = "DELETE FROM failures WHERE target = ? AND key = 'null' AND (run != ? OR row < ?)"
+        self._db.execute(query, (target, run, first_row))
 
     def count_failures(self) -> int:
         return self._db.execute("SELECT count(*) FROM failures").fetchone()[0]  # type: ignore[no-any-return]

@@ -24,7 +24,7 @@ def target_of(settings: Settings, info: JobInfo) -> str:
     address = (settings.mongo.uri or "private").rpartition("@")[2].rpartition("://")[2]
     hosts = re.split("[/?]", address)[0].lower().replace("localhost", "127.0.0.1").split(",")
     server = sorted(host.removesuffix(":27017") for host in hosts)
-    named = json.dumps([server, settings.mongo.database, info.collection, info.name])
+    named = json.dumps([server, settings.results.database, info.collection, info.name])
     return hashlib.sha256(named.encode()).hexdigest()[:24]
 
 

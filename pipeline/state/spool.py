@@ -31,6 +31,8 @@ def open_spool(state: StateFolder) -> Path:
 
 
 def submit(ledger: Ledger, request: Request) -> int:
+    if request.is_live:
+        return ledger.add("submission", request)
     state = ledger.state
     spool = open_spool(state)
     name = f"{time.strftime('%Y%m%dT%H%M%S')}-{os.urandom(6).hex()}"

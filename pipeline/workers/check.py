@@ -8,14 +8,14 @@ from itertools import compress, count
 
 from pipeline.host import arena
 from pipeline.inputs import staging
-from pipeline.inputs.duplicates import Marks
+from pipeline.inputs.duplicates import replaced_in
 from pipeline.mongo import progress
 from pipeline.mongo.bulk import Bulk
 from pipeline.protocol.messages import Ending, Errand, Failure, Passed, Processed
 from pipeline.protocol.orders import Check, Survey
 from pipeline.protocol.stages import Stage
-from pipeline.records.chunk import Chunk, compact
-from pipeline.records.identity import fingerprint
+from pipeline.records.chunk import Chunk, Parts, compact
+from pipeline.records.identity import mixed
 from pipeline.state.folder import StateFolder
 from pipeline.state.ledger import Ledger
 from pipeline.workers.context import Context
@@ -34,44 +34,57 @@ class Checker:
 
     def check(self, order: Check, errand: Errand) -> Processed:
         block, index = order.block, staging.load_index(order.block)
-        fingerprints = _mixed(order.survey.generation + self._info.hidden_state, index.fingerprints)
+        fingerprints = mixed(order.survey.generation + self._info.hidden_state, index.fingerprints)
         places = list(range(block.count))
         chunk = Chunk(list(block.rows), index.keys, fingerprints, [None] * block.count, places)
         ended: dict[Ending, Sequence[int]] = {}
-        failures, failed_before = [], {}
+        failures, failed_before = [], dict[int, bytes]()
         if order.rows is not None:
             chunk = chunk.pick([row - block.first_row for row in order.rows])
         else:
-            with contextlib.closing(Marks(block.records.file)) as marks:
-                replaced = marks.read(block.first_row, block.count)
-            chunk = _without(chunk, list(replaced), Ending.DUPLICATE, ended)
+            chunk = _without(chunk, replaced_in(block), Ending.DUPLICATE, ended)
             if order.failures_of:
-                failed_before = self._renew_failures(order, index, chunk)
+                failed_before, same = self._renew_failures(order, index, chunk)
+                known = [order.mirror and at in same for at in chunk.values]
+                chunk = _without(chunk, known, Ending.FAILED_BEFORE, ended)
             if index.errors:
                 failures = [
-                    Failure(block.rows[at], Stage.INPUT, e) for at, e in index.errors.items()
+                    Failure(block.rows[at], Stage.INPUT, index.errors[at])
+                    for at in chunk.values
+                    if at in index.errors
                 ]
                 chunk = chunk.pick(
                     [n for n, at in enumerate(chunk.values) if at not in index.errors]
                 )
 
         unchanged = self._compare(order.survey, chunk, index)
-        if not order.force:
+        if block.gone:
+            unchanged = [stored is None or not order.mirror for stored in chunk.stored]
+        if block.gone or not order.force:
             chunk = _without(chunk, unchanged, Ending.UNCHANGED, ended)
         passed = None
         if chunk.rows:
-            records = staging.load_records(block).records
+            records = [Parts()] * block.count if block.gone else staging.load_records(block).records
             whole = len(chunk.values) == block.count
             chunk.values = records if whole else [records[at] for at in chunk.values]
             payload = arena.put(self._context.arena, errand.slab, chunk)
-            passed = Passed(payload, compact(chunk.rows), len(chunk.rows), payload.nbytes)
+            items = 0 if block.gone else len(chunk.rows)
+            passed = Passed(payload, compact(chunk.rows), items, payload.nbytes)
         return Processed(errand.id, passed, ended, failures, failed_before)
 
-    def _renew_failures(self, order: Check, index: staging.Index, chunk: Chunk) -> dict[int, bytes]:
-        """Whatever happens from here on, a retry must not bring back an older version."""
+    def _renew_failures(
+        self, order: Check, index: staging.Index, chunk: Chunk
+    ) -> tuple[dict[int, bytes], set[int]]:
+        """Whatever happens from here on, a retry must not bring back an older version.
+
+        Returns the rows that failed before, and the places of those that have not changed since.
+        """
         block, digests = order.block, {index.digest(at): at for at in chunk.values}
         with open_ledger(self._context) as ledger:
-            if again := ledger.failed_among(order.failures_of, list(digests)):
+            failed = ledger.failed_among(order.failures_of, list(digests))
+            again = {digests[digest]: digest for digest in failed}
+            same = {at for at, digest in again.items() if failed[digest] == index.fingerprints[at]}
+            if renewed := not block.gone and again.keys() - (same if order.mirror else set()):
                 staged, folder = staging.load_records(block), os.fsencode(block.folder)
                 newer = (
                     (
@@ -79,16 +92,21 @@ class Checker:
                         staged.lines[at],
                         folder,
                         staged.for_retry(at, index),
-                        digest,
+                        again[at],
                     )
-                    for digest, at in ((digest, digests[digest]) for digest in again)
+                    for at in renewed
                 )
                 ledger.renew_failures(order.failures_of, newer)
-        return {block.rows[digests[digest]]: digest for digest in again}
+        return {
+            block.rows[at]: digest for at, digest in again.items()
+        }, set() if block.gone else same
 
     def _compare(self, survey: Survey, chunk: Chunk, index: staging.Index) -> list[bool]:
         """Notes in the chunk what is stored, and returns which of that is up to date."""
         database, info = self._database, self._info
+        if index.known is not None:
+            chunk.stored = [index.known[at][0] for at in chunk.values]
+            return [index.known[at][1] for at in chunk.values]
 
         def find(fingerprints: list[bytes]) -> progress.Found:
             return database.with_retries(
@@ -100,7 +118,7 @@ class Checker:
         if not info.hidden_state or all(found.unchanged):
             return found.unchanged
         # Results that were stored without the hidden state are taken to be of this one.
-        former = _mixed(survey.generation, [index.fingerprints[at] for at in chunk.values])
+        former = mixed(survey.generation, [index.fingerprints[at] for at in chunk.values])
         kept = find(former).unchanged
         bulk = Bulk(progress.marks_collection(database.own, info), database.with_retries)
         progress.refresh(bulk, info, chunk.pick(list(compress(count(), kept))))
@@ -114,7 +132,3 @@ def _without(
         return chunk
     ended[how] = compact(list(compress(chunk.rows, ending)))
     return chunk.pick([at for at, ends in enumerate(ending) if not ends])
-
-
-def _mixed(more: bytes, fingerprints: list[bytes]) -> list[bytes]:
-    return [fingerprint(more + each) for each in fingerprints] if more else fingerprints

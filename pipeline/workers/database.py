@@ -42,7 +42,7 @@ class Database:
 
     @cached_property
     def _own(self) -> Db:
-        return connect(self._context.settings.mongo, socketTimeoutMS=_OWN_CALL_MS)
+        return connect(self._context.settings.results, socketTimeoutMS=_OWN_CALL_MS)
 
     @cached_property
     def _for_hooks(self) -> Db:

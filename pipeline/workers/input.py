@@ -1,7 +1,9 @@
 """The input stage: stages the records, identifies them, and has them checked."""
 
+import contextlib
 import os
 from collections.abc import Iterable
+from itertools import islice
 from pathlib import Path
 from typing import assert_never
 
@@ -20,9 +22,13 @@ from pipeline.protocol import orders
 from pipeline.protocol.messages import Answered, Errand, Processed, Staged
 from pipeline.protocol.orders import Answer, Block, Question, Survey
 from pipeline.records.codec import decode_record
+from pipeline.state.folder import StateFolder
 from pipeline.workers.check import Checker, open_ledger
+from pipeline.workers.collections import Collections
 from pipeline.workers.context import Context, Handler
 from pipeline.workers.database import Database
+
+_HASHES = "hashes-1"  # Only a cache, so another format takes another name.
 
 
 class Input(Handler):
@@ -30,6 +36,7 @@ class Input(Handler):
         super().__init__(context)
         self._database = Database(context)
         self._checker = Checker(context, self._database)
+        self._collections = Collections(context, self._database)
 
     def carry_out(self, errand: Errand) -> Processed | Answered:
         if isinstance(errand.order, orders.Check):
@@ -45,6 +52,20 @@ class Input(Handler):
                 return self._prepare(question, errand)
             case orders.Read():
                 return self._read(question, errand)
+            case orders.Walk():
+                return self._walk(question, errand)
+            case orders.Copy():
+                records = self._collections.records(question.query)
+                files = [(question.query.collection, os.getcwd(), records)]
+                return self._stage(files, question.scratch, errand, question.limit)
+            case orders.Inspect():
+                return self._collections.inspect(question)
+            case orders.Fetch():
+                return self._collections.fetch(question)
+            case orders.Listen():
+                return self._collections.listen(question)
+            case orders.Sweep():
+                return self._collections.sweep(question, f"{question.scratch}/gone-{errand.id}")
             case orders.Recall():
                 return self._recall(question, errand)
             case orders.Identify():
@@ -80,7 +101,19 @@ class Input(Handler):
             (source.name, source.folder, read_records(source, order.settings, limit, notice))
             for source in order.sources
         )
-        return self._stage(files, order.scratch, errand)
+        return self._stage(files, order.scratch, errand, order.limit)
+
+    def _walk(self, order: orders.Walk, errand: Errand) -> orders.ReadThrough:
+        from pipeline.inputs.folders import Folder
+
+        settings = self.context.settings
+        state = StateFolder(settings.state_dir)
+        hashes = state.file(state.folder(_HASHES) / order.target)
+        folder = Folder(order, settings.state_dir, hashes, settings.limits.record_bytes)
+        with contextlib.closing(folder.records()) as records:
+            files = ((name, order.folder, [(0, record)]) for name, record in records)
+            self._stage(files, order.scratch, errand, order.limit)
+        return orders.ReadThrough(folder.gap)
 
     def _recall(self, order: orders.Recall, errand: Errand) -> orders.ReadThrough:
         with open_ledger(self.context) as ledger:
@@ -92,12 +125,18 @@ class Input(Handler):
             return self._stage(records, order.scratch, errand)
 
     def _stage(
-        self, files: Iterable[tuple[str, str, Iterable[Numbered]]], scratch: str, errand: Errand
+        self,
+        files: Iterable[tuple[str, str, Iterable[Numbered]]],
+        scratch: str,
+        errand: Errand,
+        limit: int | None = None,
     ) -> orders.ReadThrough:
         send, file = self.context.channel.send, Path(scratch, f"records-{errand.id}")
         stager = staging.Stager(file, lambda block: send(Staged(errand.id, block)))
         for name, folder, records in files:
-            stager.add(name, folder, records)
+            stager.add(name, folder, islice(records, limit and limit - stager.count))
+            if stager.count == limit:
+                break
         stager.finish()
         return orders.ReadThrough()
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pipeline.core.errors import describe, user_traceback
 from pipeline.definition.shipping import unship
 from pipeline.mongo.bulk import Bulk
+from pipeline.mongo.orphan_writes import outlast_writes
 from pipeline.mongo.progress import marks_collection
 from pipeline.protocol.messages import Ending, Processed, Task
 from pipeline.records.chunk import Parts
@@ -37,8 +38,13 @@ class Write(Handler):
             sink.write(bulk, chunk.pick(assignment.survivors()))
         else:
             sound = assignment.survivors()
+            if task.isolated:  # Its last writer died, perhaps with a command still under way.
+                database.with_retries(lambda: outlast_writes(marks))
             for at, error in sink.write(bulk, chunk.pick(sound)).items():
-                assignment.fail_record(sound[at], error)
+                if error is None:
+                    chunk.values[sound[at]] = Parts()
+                else:
+                    assignment.fail_record(sound[at], error)
         survivors = assignment.survivors()
         if Parts in map(type, chunk.values):
             assignment.end(Ending.DROPPED, (at for at in survivors if not chunk.values[at]))

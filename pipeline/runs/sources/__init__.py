@@ -3,11 +3,22 @@
 from collections.abc import Iterable
 
 from pipeline.runs.sources.base import Place, Source
-from pipeline.runs.sources.staged import Files, OpenFailures, Records
+from pipeline.runs.sources.collection import Collection, RekeyedCollection, query_for
+from pipeline.runs.sources.staged import Files, Folder, OpenFailures, Records
 from pipeline.state.ledger import Request
 
 
-def source_for(place: Place, request: Request, records: Iterable[object] | None) -> Source:
+def source_for(place: Place, request: Request, records: Iterable[object] | None = None) -> Source:
     if records is not None:
-        return Records(place, records)
-    return Files(place, request) if request.retry is None else OpenFailures(place, request)
+        return Records(place, request, records)
+    session, is_retry = place.session, request.retry is not None
+    # A live source's failed records are read afresh, since the ledger's copies may be stale.
+    if request.input.collection:
+        query = query_for(request.input, session.settings, session.info)
+        if query.is_keyed_by_id:
+            return Collection(place, request, query)
+        if not is_retry:
+            return RekeyedCollection(place, request, query)
+    elif request.input.files and not (is_retry and session.info.key not in (None, "_id", "path")):
+        return Folder(place, request)
+    return OpenFailures(place, request) if is_retry else Files(place, request)

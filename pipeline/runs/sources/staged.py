@@ -1,18 +1,30 @@
 """Sources that are staged whole, since only at their end is the last record of each key known."""
 
 import itertools
+import json
 import os
 import time
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from pathlib import Path
 
+from pipeline.core import log
 from pipeline.host.loop import SOON, Steps
 from pipeline.inputs import sources
 from pipeline.inputs.records import Broken
 from pipeline.inputs.staging import Stager
 from pipeline.protocol.messages import Store
-from pipeline.protocol.orders import Block, Deduplicate, Identify, Read, Recall, Replaced
+from pipeline.protocol.orders import (
+    Block,
+    Deduplicate,
+    Identify,
+    Read,
+    ReadThrough,
+    Recall,
+    Replaced,
+    Staging,
+    Walk,
+)
 from pipeline.protocol.stages import Priority
 from pipeline.runs.sources.base import Place, Settled, Source
 from pipeline.scheduler.feed import Feed
@@ -31,8 +43,9 @@ class Staged(Source):
 
     is_settled = False
 
-    def __init__(self, place: Place) -> None:
-        super().__init__(place)
+    def __init__(self, place: Place, request: Request) -> None:
+        super().__init__(place, request)
+        self._gap = ""
         self._found: list[Block] = []
         self._unidentified: deque[Block] = deque()
         self._identified: dict[int, Block] = {}  # By their first rows.
@@ -67,6 +80,10 @@ class Staged(Source):
         self.is_settled = True
         yield Settled(replaced, afresh)
         yield from rest
+        if self.request.mirror:
+            yield from (yield from self._gone(blocks, self.records, self._gap))
+        elif self._gap:
+            log.warn(self._gap)
 
     @property
     def _is_under_way(self) -> bool:
@@ -76,7 +93,7 @@ class Staged(Source):
         """Have each block go to `_add`, here or by a question."""
         raise NotImplementedError
 
-    def _ask(self, feed: Feed, question: Read | Recall) -> None:
+    def _ask(self, feed: Feed, question: Staging) -> None:
         self._is_reading = True
         feed.ask(question)
 
@@ -101,41 +118,48 @@ class Staged(Source):
                     self._identifying -= 1
                     if block.records.file == self._found[0].records.file:
                         self._identified[block.first_row] = block
-                case Reply():
-                    self._is_reading = False
+                case Reply(_, ReadThrough(gap)):
+                    self._is_reading, self._gap = False, gap
 
 
 class Files(Staged):
-    def __init__(self, place: Place, request: Request) -> None:
-        super().__init__(place)
-        self._request = request
-
     def _read(self, feed: Feed) -> Steps[None]:
         scratch, started = self.place.presence.scratch, time.monotonic()
         files = [
             sources.copy(each, Path(scratch, f"stream-{number}"))
             if sources.is_stream(each)
             else each
-            for number, each in enumerate(spool.sources_of(self.place.ledger.state, self._request))
+            for number, each in enumerate(spool.sources_of(self.place.ledger.state, self.request))
         ]
         self.reading_seconds += time.monotonic() - started
-        self._ask(feed, Read(files, self._request.input, str(scratch)))
+        self._ask(feed, Read(files, self.request.input, str(scratch), self.request.limit))
         yield SOON
 
 
-class OpenFailures(Files):
+class Folder(Staged):
+    def _read(self, feed: Feed) -> Steps[None]:
+        (_, ledger, presence), request, only = self.place, self.request, None
+        if request.retry is not None:
+            keys = ledger.failed_keys(presence.target, request.retry or None)
+            only = frozenset(key for key in map(json.loads, keys) if isinstance(key, str))
+        where = request.sources[0].path, request.input, str(presence.scratch), presence.target
+        self._ask(feed, Walk(*where, request.limit, only))
+        yield SOON
+
+
+class OpenFailures(Staged):
     def _read(self, feed: Feed) -> Steps[None]:
         presence = self.place.presence
-        self._ask(feed, Recall(self._request.retry or None, presence.target, str(presence.scratch)))
+        self._ask(feed, Recall(self.request.retry or None, presence.target, str(presence.scratch)))
         yield SOON
 
 
 class Records(Staged):
     """A Python caller's, which only this process can iterate."""
 
-    def __init__(self, place: Place, records: Iterable[object]) -> None:
-        super().__init__(place)
-        self._records = records
+    def __init__(self, place: Place, request: Request, records: Iterable[object]) -> None:
+        super().__init__(place, request)
+        self._records = itertools.islice(records, request.limit)
 
     def _read(self, feed: Feed) -> Steps[None]:
         stager = Stager(self.place.presence.scratch / "records", self._add)

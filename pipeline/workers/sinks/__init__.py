@@ -1,20 +1,23 @@
 """Where results go. A kind of sink is a file here, and a line in `sink_for`."""
 
-from functools import cache
+from functools import lru_cache
 
 from pipeline.definition.spec import JobInfo
 from pipeline.protocol.messages import Destination, Return
 from pipeline.workers.sinks.base import Sink
 from pipeline.workers.sinks.caller import Caller
 from pipeline.workers.sinks.hook import Hook
+from pipeline.workers.sinks.in_place import InPlace
 from pipeline.workers.sinks.merge import Merge
 from pipeline.workers.sinks.replace import Replace
 
 
-@cache
+@lru_cache(16)
 def sink_for(info: JobInfo, destination: Destination) -> Sink:
     if isinstance(destination, Return):
         return Caller(info)
+    if destination.in_place:
+        return InPlace(info, destination.in_place)
     if info.custom_write:
         return Hook(info)
     return Merge(info) if info.merge else Replace(info)

@@ -33,8 +33,11 @@ class Sink:
         """The values that a column of results gives its rows."""
         return self.encoder.column(column)
 
-    def write(self, bulk: Bulk, chunk: Chunk) -> dict[int, str]:
-        """Returns what went wrong, by the record's index. It may be repeated."""
+    def write(self, bulk: Bulk, chunk: Chunk) -> Mapping[int, str | None]:
+        """Returns what went wrong by the record's index, or None for one that is no longer wanted.
+
+        It may be repeated.
+        """
         raise NotImplementedError
 
 

@@ -4,7 +4,7 @@ It removes only fields that it added itself, which it learns by reading just bef
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import bson
@@ -17,17 +17,20 @@ from pipeline.mongo.documents import (
     KEPT_FIELDS,
     MERGED_FIELDS,
     Part,
+    added_by,
     mark_path,
     marks_in,
+    removable_by,
 )
 from pipeline.records.chunk import Chunk, is_dropped
 from pipeline.records.identity import comparable
 from pipeline.workers.sinks.base import Sink, check_is_dict, check_names, have_sound_names
 
-_ROUNDS = 5  # A further one takes a document that came or went within the last.
+ROUNDS = 5  # A further one takes a document that came or went within the last.
+KEPT_CHANGING = "Its document kept changing while it was merged."
 
 
-class _Change(NamedTuple):
+class Change(NamedTuple):
     record: int  # Its index in the chunk.
     key: Any
     document: dict[str, Any]  # What is to be merged, with this job's mark.
@@ -36,13 +39,6 @@ class _Change(NamedTuple):
 def refuse_parts(part: Part | None) -> None:
     if part:
         raise BadRecord("Parts cannot merge. Turn merge off, or return one item a record.")
-
-
-def added_by(job: str, document: dict[str, Any]) -> set[str]:
-    """The fields that the job brought into the document. A mark that does not say has none."""
-    mark = marks_in(document).get(job, {})
-    fields = mark.get(MERGED_FIELDS, ())
-    return set(fields).difference(mark.get(KEPT_FIELDS, fields))
 
 
 class Merge(Sink):
@@ -57,7 +53,16 @@ class Merge(Sink):
     ) -> list[bytes] | None:
         return self.encoder.encode_all(results) if have_sound_names(results, True) else None
 
-    def write(self, bulk: Bulk, chunk: Chunk) -> dict[int, str]:
+    def write(self, bulk: Bulk, chunk: Chunk) -> Mapping[int, str | None]:
+        results = self._results(bulk, chunk)
+        errors: dict[int, str] = {}
+        for _ in range(ROUNDS):
+            if not (results := self._merge(bulk, chunk, results, errors)):
+                return errors
+        return errors | dict.fromkeys(results, KEPT_CHANGING)
+
+    def _results(self, bulk: Bulk, chunk: Chunk) -> dict[int, Any]:
+        """By their records' indices. What the dropped ones had merged is removed."""
         kept = [index for index, value in enumerate(chunk.values) if not is_dropped(value)]
         data = b"".join(chunk.values[index] for index in kept)
         results = dict(zip(kept, bson.decode_all(data, bulk.collection.codec_options), strict=True))
@@ -65,11 +70,7 @@ class Merge(Sink):
             result.pop("_id", None)
             result.pop(BOOKKEEPING, None)
         self._remove(bulk, [key for at, key in enumerate(chunk.keys) if at not in results])
-        errors: dict[int, str] = {}
-        for _ in range(_ROUNDS):
-            if not (results := self._merge(bulk, chunk, results, errors)):
-                return errors
-        return errors | dict.fromkeys(results, "Its document kept changing while it was merged.")
+        return results
 
     def _merge(
         self, bulk: Bulk, chunk: Chunk, results: dict[int, Any], errors: dict[int, str]
@@ -78,7 +79,7 @@ class Merge(Sink):
         names = set().union(*results.values())
         found = bulk.fetch([chunk.keys[index] for index in results], [BOOKKEEPING, *names])
         documents = {comparable(document["_id"]): document for document in found}
-        groups: dict[tuple[str, ...], list[_Change]] = defaultdict(list)  # By what they unset.
+        groups: dict[tuple[str, ...], list[Change]] = defaultdict(list)  # By what they unset.
         missing = []
         for index, result in results.items():
             document = documents.get(comparable(chunk.keys[index]))
@@ -90,15 +91,15 @@ class Merge(Sink):
         again = self._create(bulk, missing, errors)
         for stale, changes in groups.items():
             keys, encoded = [each.key for each in changes], self._encoded(changes)
-            matched, refusals = bulk.update_each(keys, encoded, {}, _merged(stale))
+            matched, refusals = bulk.update_each(keys, encoded, {}, merged(stale))
             errors |= {changes[at].record: explained(each) for at, each in refusals.items()}
             if matched + len(refusals) < len(changes):
                 again += [each.record for each in changes]
         return {index: results[index] for index in again if index not in errors}
 
-    def _change(self, chunk: Chunk, index: int, document: dict[str, Any], result: Any) -> _Change:
+    def _change(self, chunk: Chunk, index: int, document: dict[str, Any], result: Any) -> Change:
         there = [name for name in result if name in document]
-        added = added_by(self.info.name, document) if there else ()
+        added = added_by(marks_in(document).get(self.info.name, {})) if there else ()
         mark = {
             **self.mark,
             FINGERPRINT: chunk.fingerprints[index],
@@ -106,9 +107,9 @@ class Merge(Sink):
             KEPT_FIELDS: [name for name in there if name not in added],
         }
         key = document["_id"]
-        return _Change(index, key, {"_id": key, **result, BOOKKEEPING: {self.info.name: mark}})
+        return Change(index, key, {"_id": key, **result, BOOKKEEPING: {self.info.name: mark}})
 
-    def _create(self, bulk: Bulk, missing: list[_Change], errors: dict[int, str]) -> list[int]:
+    def _create(self, bulk: Bulk, missing: list[Change], errors: dict[int, str]) -> list[int]:
         """Returns those whose documents someone else has just made."""
         if self.info.merge != "upsert":
             for index, key, _ in missing:
@@ -125,15 +126,13 @@ class Merge(Sink):
                 errors[missing[at].record] = explained(refusal)
         return again
 
-    def _encoded(self, changes: list[_Change]) -> list[bytes]:
+    def _encoded(self, changes: list[Change]) -> list[bytes]:
         documents = [each.document for each in changes]
         # One that its mark takes over the limit is the server's to refuse.
         return self.encoder.encode_all(documents) or list(map(self.encoder.unchecked, documents))
 
     def _removable(self, document: dict[str, Any]) -> set[str]:
-        others = [mark for name, mark in marks_in(document).items() if name != self.info.name]
-        theirs = (mark.get(MERGED_FIELDS, ()) for mark in others)
-        return added_by(self.info.name, document).difference(*theirs)
+        return removable_by(self.info.name, marks_in(document))
 
     def _remove(self, bulk: Bulk, keys: list[Any]) -> None:
         path, statements = mark_path(self.info.name), []
@@ -149,7 +148,7 @@ class Merge(Sink):
         bulk.update(statements[1::2])
 
 
-def _merged(stale: Sequence[str]) -> Any:
+def merged(stale: Sequence[str]) -> Any:
     old: Any = "$$ROOT"
     if stale:
         staying = {"$not": {"$in": ["$$this.k", list(stale)]}}

@@ -1,0 +1,45 @@
+"""Notices that files have changed, sooner than the next rescan would."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable
+
+_SETTLE_MS = 100  # An editor saves in several steps.
+_LONGEST_BURST_MS = 1000
+
+
+class Watcher:
+    """It is only a hint: where the kernel cannot watch, as on NFS, the rescans still find all."""
+
+    def __init__(self, paths: list[str], ignored: str, wake: Callable[[], None]) -> None:
+        self.has_changed = False
+        self._stop = threading.Event()
+        self._thread = threading.Thread(target=self._watch, args=(paths, ignored, wake))
+        self._thread.start()
+
+    def close(self) -> None:
+        self._stop.set()
+        self._thread.join()
+
+    def _watch(self, paths: list[str], ignored: str, wake: Callable[[], None]) -> None:
+        import watchfiles
+
+        def matters(_: object, path: str) -> bool:
+            named = (path == each or path.startswith(f"{each}/") for each in paths)
+            return any(named) and not f"{path}/".startswith(f"{ignored}/")
+
+        # A file's folder, since saving may put a new file in its place.
+        folders = {each if os.path.isdir(each) else os.path.dirname(each) for each in paths}
+        with contextlib.suppress(OSError, RuntimeError):
+            for _ in watchfiles.watch(
+                *folders,
+                watch_filter=matters,
+                debounce=_LONGEST_BURST_MS,
+                step=_SETTLE_MS,
+                stop_event=self._stop,
+                recursive=not folders.isdisjoint(paths),
+                ignore_permission_denied=True,
+            ):
+                self.has_changed = True
+                wake()

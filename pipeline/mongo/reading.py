@@ -1,0 +1,164 @@
+"""Reads a collection's documents as records, a page at a time.
+
+No cursor stays open between pages, so a pause, a failover or a lost cursor costs one page at most.
+"""
+
+import contextlib
+import struct
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import takewhile
+from typing import Any, NamedTuple
+
+import bson
+from bson import Timestamp
+from bson.codec_options import CodecOptions, DatetimeConversion
+from pymongo.collection import Collection
+from pymongo.errors import OperationFailure
+from pymongo.read_concern import ReadConcern
+
+from pipeline.core.errors import InputError, UsageError, suggestion
+from pipeline.definition.spec import JobInfo
+from pipeline.mongo.client import Db, as_fatal, brief, is_outage, primary
+from pipeline.mongo.documents import BOOKKEEPING, added_by, beyond, marks_in
+from pipeline.mongo.filters import as_refusal, parse_filter
+from pipeline.mongo.progress import listing, uuid_in
+from pipeline.protocol.orders import Id, Inspected, Query
+
+CODEC: CodecOptions[dict[str, Any]] = CodecOptions(
+    uuid_representation=bson.UuidRepresentation.STANDARD,
+    datetime_conversion=DatetimeConversion.DATETIME_AUTO,
+)
+_LENIENT = CODEC.with_options(unicode_decode_error_handler="replace")
+_length_at = struct.Struct("<i").unpack_from
+
+encoded = partial(bson.encode, codec_options=CODEC)
+decoded = partial(bson.decode, codec_options=CODEC)
+
+
+class Page(NamedTuple):
+    documents: list[dict[str, Any]]
+    errors: dict[int, str]  # Of those that hold little but their `_id`.
+    is_all: bool
+
+
+def id_of(key: Any) -> Id:
+    return encoded({"_id": key})
+
+
+def keys_in(ids: Sequence[Id]) -> list[Any]:
+    return [each["_id"] for each in bson.decode_all(b"".join(ids), _LENIENT)]
+
+
+def time_of(number: int) -> Timestamp:
+    return Timestamp(*divmod(number, 2**32))
+
+
+def number_of(time: Timestamp | None) -> int:
+    return time.time * 2**32 + time.inc if time else 0
+
+
+def source_of(db: Db, query: Query) -> Collection[Any]:
+    return primary(db.client.get_database(query.database, CODEC))[query.collection]
+
+
+def projection(query: Query) -> dict[str, int] | None:
+    if query.fields is None:
+        return None
+    # A number may be a place in an array, which a projection cannot pick.
+    paths = {
+        ".".join([first, *takewhile(lambda name: not name.isdecimal(), rest)])
+        for first, *rest in (path.split(".") for path in (*query.fields, "_id"))
+    }
+    paths |= {BOOKKEEPING} if query.is_results else set()
+    outermost = (path for path in paths if not any(path.startswith(f"{p}.") for p in paths))
+    return dict.fromkeys(sorted(outermost), 1)
+
+
+def take_bookkeeping(document: dict[str, Any], job: str, in_place: bool) -> dict[str, Any]:
+    """Make the document a record. Returns the jobs' marks."""
+    marks = marks_in(document)
+    document.pop(BOOKKEEPING, None)
+    for name in added_by(marks[job]) if in_place and job in marks else ():
+        document.pop(name, None)
+    return marks
+
+
+def inspect(db: Db, query: Query, info: JobInfo) -> Inspected:
+    source = source_of(db, query)
+    if not (listed := listing(source.database, query.collection)):
+        hint = suggestion(query.collection, sorted(source.database.list_collection_names()))
+        raise InputError(
+            f"The database {query.database} has no collection {query.collection!r}. {hint} "
+            "--database or input.database names another database."
+        )
+    hello = source.database.command("hello")
+    is_plain = listed.get("type") == "collection"
+    return Inspected(
+        source.estimated_document_count() if is_plain else 0,
+        number_of(hello.get("operationTime")),
+        has_stream=is_plain and ("setName" in hello or hello.get("msg") == "isdbgrid"),
+        identity=uuid_in(listed) + uuid_in(listing(primary(db), info.collection)),
+    )
+
+
+def page_after(db: Db, query: Query, after: list[Any], limit: int) -> Page:
+    return _page(db, query, beyond(after), limit)
+
+
+def page_of(db: Db, query: Query, keys: list[Any]) -> Page:
+    return _page(db, query, {"_id": {"$in": keys}}, len(keys) + 1)
+
+
+def _page(db: Db, query: Query, which: dict[str, Any], limit: int) -> Page:
+    """One reply of the server's, which is at most 16 MiB."""
+    where = parse_filter(query.where or "{}")
+    # What may yet be rolled back would leave a result with no record, and no change to tell of it.
+    source = source_of(db, query).with_options(read_concern=ReadConcern("majority"))
+    try:
+        with db.client.start_session() if query.since else contextlib.nullcontext() as session:
+            if session:
+                session.advance_operation_time(time_of(query.since))
+            with source.find_raw_batches(
+                {"$and": [where, which]},
+                projection(query),
+                sort=[("_id", 1)],
+                limit=limit,
+                batch_size=limit,
+                session=session,
+            ) as cursor:
+                data, is_cut = next(cursor, b""), bool(cursor.cursor_id)
+    except OperationFailure as error:
+        if is_outage(error) or as_fatal(error):
+            raise
+        raise as_refusal(error, where) or UsageError(
+            f"MongoDB refuses to read {query.collection}: {brief(error)}. Check --fields."
+        ) from None
+    errors: dict[int, str] = {}
+    try:
+        documents = bson.decode_all(data, CODEC)
+    except bson.errors.InvalidBSON:
+        documents = list(_one_by_one(data, errors))
+    return Page(documents, errors, is_all=not is_cut and len(documents) < limit)
+
+
+def _one_by_one(data: bytes, errors: dict[int, str]) -> Iterator[dict[str, Any]]:
+    start = number = 0
+    while start < len(data):
+        one = data[start : (start := start + _length_at(data, start)[0])]
+        try:
+            yield bson.decode(one, CODEC)
+        except bson.errors.InvalidBSON as error:
+            errors[number] = f"The document cannot be decoded: {error}. Write it again."
+            yield {"_id": _first_value(one)}
+        number += 1
+
+
+def _first_value(document: bytes) -> Any:
+    """The server puts `_id` first. Where it ends shows only in what decodes."""
+    for end in range(9, len(document)):
+        with contextlib.suppress(bson.errors.InvalidBSON):
+            return bson.decode(struct.pack("<i", end + 1) + document[4:end] + b"\0", _LENIENT)[
+                "_id"
+            ]
+    return None
