@@ -9,7 +9,7 @@ from pipeline.core import config
 from tests.service.manager import Manager
 from tests.support.cluster import Cluster
 from tests.support.project import Project
-from tests.support.servers import Mongod
+from tests.support.servers import Mongod, ReplicaSet
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, print_blob=True)
 settings.load_profile("seeded")
@@ -36,6 +36,12 @@ def own_server(project):
         project.use_server(server)
         yield server
         project.close()
+
+
+@pytest.fixture(scope="session")
+def replica_set():
+    with ReplicaSet(1) as server:
+        yield server
 
 
 @pytest.fixture(scope="session")

@@ -92,7 +92,7 @@ class Folder:
             return bytes(known[0])
         is_settled = time.time_ns() - found.st_ctime_ns > _SETTLED_NS
         with open(file, "rb") as stream:
-            digest = hashlib.file_digest(stream, xxhash.xxh3_128).digest()  # type: ignore[arg-type]
+            digest = hashlib.file_digest(stream, xxhash.xxh3_128).digest()
         if is_settled:
             self._hashes.execute("REPLACE INTO hashes VALUES (?, ?, ?)", (path, stamp, digest))
         return digest

@@ -50,7 +50,7 @@ def one_by_one(
     before: Callable[[int], None],
 ) -> Index:
     make_key = key_maker(info.key)
-    keys, fingerprints, errors = index = Index([], [], {})
+    keys, fingerprints, errors, _ = index = Index([], [], {})
     for number, raw in enumerate(packed):
         try:
             if number in broken:

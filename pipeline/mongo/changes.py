@@ -14,7 +14,7 @@ from pymongo.errors import OperationFailure, PyMongoError
 from pipeline.mongo.client import Db, brief, is_outage
 from pipeline.mongo.documents import BOOKKEEPING
 from pipeline.mongo.reading import id_of, number_of, projection, source_of, time_of
-from pipeline.protocol.orders import Heard, Listen
+from pipeline.protocol.orders import Heard, Id, Listen
 
 _QUIET_SECONDS = 10  # Then we answer all the same, as the place moves on with the oplog.
 _AWAIT_MS = 1000
@@ -80,8 +80,8 @@ class Stream:
     def _wait(self, order: Listen) -> Heard:
         cursor, deadline = self._cursor, time.monotonic() + _QUIET_SECONDS
         read = None if order.query.where else projection(order.query)
-        watched = read and {path.partition(".")[0] for path in read}
-        ids, last = [], 0
+        watched = {path.partition(".")[0] for path in read or ()}
+        ids, last = list[Id](), 0
         # `_has_next` says whether the reply at hand holds more. The public calls would wait.
         while cursor._cursor._has_next() or not (ids or time.monotonic() > deadline):
             if (event := cursor.try_next()) is None:
@@ -95,7 +95,7 @@ class Stream:
         return Heard(ids, bson.encode(token) if token else order.token, last)
 
 
-def _matters(event: dict[str, Any], watched: set[str] | None, own: frozenset[str]) -> bool:
+def _matters(event: dict[str, Any], watched: set[str], own: frozenset[str]) -> bool:
     """An update does not if it is the job's own, or touches nothing that the job reads."""
     if event["operationType"] != "update":
         return True

@@ -140,7 +140,7 @@ def uuid_in(listed: Any) -> bytes:
 
 
 def stored_keys(db: Db, info: JobInfo, after: list[Any], limit: int) -> tuple[list[Any], list[Any]]:
-    """A page of the keys that have results, and the `after` of the next page, if there may be one."""
+    """A page of the keys that have results, and the `after` of the next, if there may be one."""
     parts = f"{mark_path(info.name)}.{PART_COUNT}"
     query = {**results_of(info.name), **beyond(after)}
     found = marks_collection(db, info).find(query, {parts: 1}, batch_size=limit, limit=limit)

@@ -1,4 +1,4 @@
-"""Follows a collection's change stream: each changed document is read afresh, ahead of bulk work."""
+"""Follows a collection's change stream: what has changed is read afresh, ahead of bulk work."""
 
 import contextlib
 import itertools
@@ -35,7 +35,7 @@ class _Step(Struct):
 
 
 class Changes:
-    """Its caller drives `listening` and `working`. `token` never passes a change that is not done."""
+    """Its caller drives `listening` and `working`. `token` never passes an undone change."""
 
     def __init__(
         self, place: Place, query: Query, failures: Failures, summary: Summary, folder: Path
@@ -68,8 +68,8 @@ class Changes:
                 while not (outcomes := feed.take()):
                     yield _QUIET_SECONDS
                 [reply] = outcomes
-                assert isinstance(reply, Reply) and isinstance(heard := reply.answer, Heard)
-                if heard.lost:
+                assert isinstance(reply, Reply) and isinstance(reply.answer, Heard)
+                if (heard := reply.answer).lost:
                     return heard.lost
                 token = heard.token
                 self._note(heard)

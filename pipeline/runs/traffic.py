@@ -1,4 +1,4 @@
-"""Keeps two versions of one document from being under way at once, so the older never lands last."""
+"""Keeps two versions of one document from being under way at once, lest the older land last."""
 
 import contextlib
 import os

@@ -89,7 +89,7 @@ def _check_sync(file: Path, input: str | None, cron_user: str | None) -> None:
     if cron_user:
         raise UsageError("A sync has no cron entry. Leave out --cron-user, or --sync.")
     # The unit passes the config on, but no other flag.
-    collection = getattr(config.load_settings(config.Flags(config=file)).input, "collection", None)
+    collection = config.load_settings(config.Flags(config=file)).input.collection
     if bool(collection) == bool(input):
         raise UsageError(
             f"A sync needs one source, and has {'two' if input else 'none'}. Either set "

@@ -89,7 +89,7 @@ class Mirror:
             yield _REPORT_SECONDS
 
     def _follow_stream(self, query: Query, survey: Survey, found: Inspected) -> Steps[None]:
-        session, ledger, presence = self._place
+        _, ledger, presence = self._place
         self._streams += 1
         failures = Failures(ledger, self._entry.id, presence.target, -self._streams * ROWS_A_PASS)
         failures.go_on_regardless()

@@ -48,11 +48,11 @@ class Manager:
     def write_job(self, version=1, load="pass"):
         self.project.job(JOB.format(version=version, load=load))
 
-    def start(self, *flags, ready=True):
+    def start(self, *flags, ready=True, command="daemon"):
         self.heard.clear()
         environment = self.project.environment
         environment |= {"NOTIFY_SOCKET": f"@{self._address}", "WATCHDOG_USEC": "2000000"}
-        self.daemon = self.project.start("daemon", *flags)
+        self.daemon = self.project.start(command, *flags)
         del environment["NOTIFY_SOCKET"], environment["WATCHDOG_USEC"]
         if ready:
             self.wait_to_hear("READY=1")

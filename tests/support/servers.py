@@ -73,3 +73,37 @@ class Mongod:
         family = socket.AF_UNIX if isinstance(self._address, str) else socket.AF_INET
         with socket.socket(family) as probe:
             return probe.connect_ex(self._address) == 0
+
+
+class ReplicaSet:
+    def __init__(self, size, *arguments):
+        self.members = [Mongod("--replSet", "set", *arguments, tcp=True) for _ in range(size)]
+        listed = [{"_id": n, "host": member.host} for n, member in enumerate(self.members)]
+        settings = {"electionTimeoutMillis": 2000, "heartbeatIntervalMillis": 200}
+        config = {"_id": "set", "members": listed, "settings": settings}
+        self.members[0].client.admin.command("replSetInitiate", config)
+        self.uri = f"mongodb://{','.join(each.host for each in self.members)}/?replicaSet=set"
+        self.client = MongoClient(
+            self.uri,
+            serverSelectionTimeoutMS=120_000,
+            heartbeatFrequencyMS=500,
+            uuidRepresentation="standard",
+        )
+        self.client.admin.command("ping")
+
+    def kill(self):
+        """The primary."""
+        host = self.client.admin.command("hello")["primary"]
+        self._dead = next(each for each in self.members if each.host == host)
+        self._dead.kill()
+
+    def start(self):
+        self._dead.start()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.client.close()
+        for member in self.members:
+            member.__exit__()

@@ -3,12 +3,11 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from pymongo import MongoClient
 from pymongo.errors import BulkWriteError, PyMongoError
 
 from pipeline.core.settings import MongoSettings
 from pipeline.mongo.client import brief, connect, durable, is_outage
-from tests.support.servers import Mongod
+from tests.support.servers import ReplicaSet
 from tests.support.waiting import wait_for
 
 GATED = """
@@ -83,16 +82,9 @@ def test_a_frozen_server_is_not_taken_for_a_hanging_record(project, own_server):
 
 
 def test_a_primary_that_steps_down_loses_nothing(project):
-    with contextlib.ExitStack() as stack:
-        members = [stack.enter_context(Mongod("--replSet", "set", tcp=True)) for _ in range(2)]
-        listed = [{"_id": n, "host": member.host} for n, member in enumerate(members)]
-        settings = {"electionTimeoutMillis": 2000, "heartbeatIntervalMillis": 200}
-        config = {"_id": "set", "members": listed, "settings": settings}
-        members[0].client.admin.command("replSetInitiate", config)
-        uri = f"mongodb://{members[0].host},{members[1].host}/?replicaSet=set"
-        client = stack.enter_context(MongoClient(uri, serverSelectionTimeoutMS=120_000))
-        project.environment["PIPELINE_MONGO__URI"] = uri
-        project.db, own_db = client[project.db.name], project.db
+    with ReplicaSet(2) as server:
+        client, own_db = server.client, project.db
+        project.use_server(server)
         project.db.products.insert_one({})
         run = start_and_store_some(project)
         before = client.primary

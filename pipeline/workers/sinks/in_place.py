@@ -60,7 +60,7 @@ class InPlace(Merge):
         for index, result in results.items():
             change = self._change(chunk, index, {"_id": chunk.keys[index]}, result)
             groups[tuple(result), (chunk.stored[index] or Stored()).removable].append(change)
-        own, doubtful = f"{mark_path(self.info.name)}.{MERGED_FIELDS}", {}
+        own, doubtful = f"{mark_path(self.info.name)}.{MERGED_FIELDS}", dict[int, Any]()
         for (names, before), changes in groups.items():
             free = [{"$or": [{name: _VACANT}, {own: name}]} for name in names]
             keys, stale = [each.key for each in changes], sorted(set(before) - set(names))
