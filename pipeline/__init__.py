@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from pipeline.definition.job import Job
     from pipeline.mongo.join import join
     from pipeline.records.stacking import stack
+    from pipeline.service.calls.client import connect
 
 __all__ = [
     "CannotFinish",
@@ -20,6 +21,7 @@ __all__ = [
     "Summary",
     "UsageError",
     "batched",
+    "connect",
     "join",
     "map",
     "run",
@@ -37,6 +39,7 @@ _HOMES = {
     "Summary": "core.summary",
     "UsageError": "core.errors",
     "batched": "definition.batched.wrapper",
+    "connect": "service.calls.client",
     "join": "mongo.join",
     "map": "api",
     "run": "api",

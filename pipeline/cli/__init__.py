@@ -7,7 +7,7 @@ import traceback
 
 import typer
 
-from pipeline.cli import developing, operating, results, running, searching, submitting
+from pipeline.cli import calling, developing, operating, results, running, searching, submitting
 from pipeline.core import log
 from pipeline.core.errors import PipelineError
 
@@ -32,6 +32,7 @@ for name, command in {
     "mongo": results.mongo,
     "daemon": operating.daemon,
     "submit": submitting.submit,
+    "call": calling.call,
     "status": operating.status,
     "cancel": submitting.cancel,
     "install-service": operating.install_service,

@@ -74,6 +74,14 @@ def _line(text: str, style: str = "") -> Text:
     )
 
 
+def _calls(calls: dict[str, Any]) -> str:
+    text = f"Calls: {calls['answered']:,} answered, {calls['refused']:,} refused"
+    if calls["median_seconds"] is None:
+        return text
+    median, p99 = (1000 * calls[name] for name in ("median_seconds", "p99_seconds"))
+    return f"{text}, {calls['per_second']:,.1f}/s, median {median:,.1f} ms, p99 {p99:,.1f} ms"
+
+
 def _headlines(status: dict[str, Any], running: bool) -> Iterator[Text]:
     daemon, submissions = status["daemon"], status["submissions"]
     if daemon["running"]:
@@ -83,6 +91,11 @@ def _headlines(status: dict[str, Any], running: bool) -> Iterator[Text]:
             yield _line(f"Now: {daemon['activity']}")
         if daemon["reload_error"]:
             yield _line(f"The last reload failed: {daemon['reload_error'].splitlines()[0]}", "red")
+        if sync := status.get("sync"):
+            behind = log.duration(sync["lag_seconds"])
+            yield _line(f"Sync: {sync['source']}, by {sync['mode']}, {behind} behind")
+        if (calls := status.get("calls")) and calls["answered"] + calls["refused"]:
+            yield _line(_calls(calls))
         for entry in [each for each in submissions if each["unserved"]][:1]:
             yield _line(f"Submission {entry['id']} is for a job that no daemon runs.", "yellow")
     else:

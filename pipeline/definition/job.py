@@ -9,6 +9,8 @@ if TYPE_CHECKING:
 
     from pymongo.database import Database
 
+    from pipeline.records.texts import Embeds
+
 HOOKS = (
     "preprocess",
     "preprocess_batch",
@@ -118,6 +120,9 @@ class Job:
 
     def _reads(self) -> list[str]:
         return []
+
+    def _embeds(self) -> "Embeds | None":
+        return None
 
     def _advice(self) -> str:
         """A sentence for a run's closing lines. It is asked for once the model has loaded."""

@@ -91,6 +91,7 @@ class LoadedJob:
             lean=job._is_lean(),
             made_with=_made_with(job, options),
             reads=_fields_read(job),
+            embeds=job._embeds(),
         )
 
     def _guarded(self, verb: str, action: typing.Callable[[], Any]) -> Any:

@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from pipeline.core.errors import UsageError, suggestion
 from pipeline.core.settings import JobSettings, split_use
+from pipeline.records.texts import Embeds
 
 BUILT_IN = {
     "embed": "pipeline.jobs.embed:Embed",
@@ -52,6 +53,7 @@ class JobInfo(Struct, frozen=True):
     lean: bool = False  # Its items' kept fields go around the consumer.
     made_with: bytes = b""  # Of the options that shape a vector, if the job can be searched.
     reads: tuple[str, ...] | None = None  # The only fields of a record that matter, if it knows.
+    embeds: Embeds | None = None
 
     @property
     def custom_write(self) -> bool:

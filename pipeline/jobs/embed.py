@@ -12,6 +12,8 @@ from pipeline.jobs.base import importing_for_good, without
 from pipeline.jobs.options import NewerOptions
 from pipeline.jobs.passages import Splitter
 from pipeline.jobs.text import TextJob
+from pipeline.jobs.wordpiece import TOKEN_BYTES
+from pipeline.records.texts import TOKENS, BareText, Embeds
 from pipeline.records.identity import field
 
 if TYPE_CHECKING:
@@ -75,10 +77,21 @@ class Embed(TextJob):
         return {"tokens": self._tokens_of_texts([text])[0], "fields": {}}
 
     def _items_of_records(self, records: list[dict[str, Any]]) -> list[Any]:
+        if BareText in map(type, records):
+            return [self.__item_of(record) for record in records]
         if self.__splitter is None:
             return super()._items_of_records(records)
         passages = [self.__passages(self.__splitter, record) for record in records]
         return [(item for item in items) for items in passages]  # A generator means parts.
+
+    def __item_of(self, record: dict[str, Any]) -> Any:
+        if type(record) is not BareText:
+            return self._items_of_records([record])[0]
+        [tokens] = self._tokens_of_texts([self._text_of(record)])
+        return {"tokens": tokens, "fields": {TOKENS: len(tokens) // TOKEN_BYTES}}
+
+    def _embeds(self) -> Embeds:
+        return Embeds(str(self.model), self.text, self._vector_field)
 
     def __passages(self, splitter: Splitter, record: dict[str, Any]) -> list[Any]:
         text, kept = self._text_of(record), without(self._kept(record), self.text)

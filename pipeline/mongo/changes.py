@@ -78,7 +78,9 @@ class Stream:
         )
 
     def _wait(self, order: Listen) -> Heard:
-        cursor, deadline = self._cursor, time.monotonic() + _QUIET_SECONDS
+        cursor = self._cursor
+        is_new_place = cursor.resume_token and not order.token  # It should be kept at once.
+        deadline = time.monotonic() + (0 if is_new_place else _QUIET_SECONDS)
         read = None if order.query.where else projection(order.query)
         watched = {path.partition(".")[0] for path in read or ()}
         ids, last = list[Id](), 0

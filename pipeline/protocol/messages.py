@@ -48,7 +48,11 @@ class Return(Struct, frozen=True):
     """Results go back to the feed, pickled."""
 
 
-Destination = Store | Return
+class Respond(Struct, frozen=True):
+    """Results go back to the feed, as Extended JSON."""
+
+
+Destination = Store | Return | Respond
 
 
 class Ending(StrEnum):

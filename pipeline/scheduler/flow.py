@@ -223,6 +223,7 @@ class Flow:
         for consumer in holding:
             retiring = consumer.state is WorkerState.RETIRING
             futile = exhausted or isolating or retiring or is_stuffed(consumer, self._memory_bytes)
-            if (draining := bool(consumer.tasks) and futile) != consumer.draining:
+            has_bulk = any(work.priority is Priority.BULK for work in consumer.tasks.values())
+            if (draining := has_bulk and futile) != consumer.draining:
                 consumer.draining = draining
                 self._pool.send(consumer.handle, Drain(draining))

@@ -3,6 +3,7 @@
 import contextlib
 import signal
 import time
+from operator import attrgetter
 from typing import TYPE_CHECKING
 
 from pipeline.core import log
@@ -15,7 +16,8 @@ from pipeline.protocol.orders import Survey
 from pipeline.runs.report import shown
 from pipeline.runs.session import Session
 from pipeline.runs.sources.base import Place
-from pipeline.service.duty import Duty
+from pipeline.service.calls.desk import Desk
+from pipeline.service.duty import WIND_DOWN_SECONDS, Duty
 from pipeline.service.notify import Notifier
 from pipeline.state import spool
 from pipeline.state.doorbell import Doorbell
@@ -47,6 +49,8 @@ class Daemon:
         self._importing: Steps[None] | None = None
         self._candidate: Session | None = None  # The reloaded job, until it takes over.
         self._metrics: Metrics | None = None
+        self._desk: Desk | None = None
+        self._stopped_at = 0.0
 
     @property
     def place(self) -> Place:
@@ -85,7 +89,11 @@ class Daemon:
             before = signal.set_wakeup_fd(self._doorbell.descriptor, warn_on_full_buffer=False)
             stack.callback(signal.set_wakeup_fd, before)
             self._serve_metrics(settings)
+            self._desk = Desk(self._state, self._session, lambda **of: self._presence.note(**of))
+            stack.callback(self._desk.close)
+            self._loop.parts.append(self._desk)
             self._drive(self._unless_stopped(self._warm(self._session)))
+            self._desk.serve(self._session)
             self._notifier.ready()
             log.say("Ready.")
             self._drive(self._work(), reloads=True)
@@ -113,7 +121,7 @@ class Daemon:
 
     def _listen(self) -> None:
         def stop(number: int, _: object) -> None:
-            self._stop_signal = number
+            self._stop_signal, self._stopped_at = number, self._stopped_at or time.monotonic()
 
         def reload(*_: object) -> None:
             self._reload_asked = True
@@ -128,6 +136,11 @@ class Daemon:
             raise UsageError(
                 f"The {self._duty.kind} needs mongo.uri. Give your server's URI, or set it to "
                 '"private" to keep the results in the state folder.'
+            )
+        if settings.daemon.address and not settings.daemon.token:
+            raise UsageError(
+                "daemon.address needs daemon.token, a secret that callers must send. Set it in "
+                "the config file, or as PIPELINE_DAEMON__TOKEN."
             )
         return settings
 
@@ -147,6 +160,8 @@ class Daemon:
             for seconds in steps:
                 if self._stop_signal:
                     self._notifier.stopping()
+                    if self._desk:
+                        self._desk.stop()
                 elif reloads:
                     seconds = min(seconds, self._tend_reload())
                 self._notifier.beat(self._status)
@@ -156,8 +171,12 @@ class Daemon:
         with contextlib.closing(steps):
             for seconds in steps:
                 yield seconds
-                if self._stop_signal:
+                if self._stop_signal and not self._owes_calls():
                     raise _Stopped
+
+    def _owes_calls(self) -> bool:
+        in_time = time.monotonic() < self._stopped_at + WIND_DOWN_SECONDS
+        return bool(self._desk and self._desk.is_busy and in_time)
 
     def _work(self) -> Steps[None]:
         while not self._stop_signal:
@@ -170,6 +189,8 @@ class Daemon:
                     self._setting_up = None
             else:
                 yield from self._duty.work(self)
+        while self._owes_calls():
+            yield SOON
 
     def _import(self, settings: Settings) -> Steps[None]:
         session = Session(self._loop, settings, spec_from_settings(settings.job))
@@ -219,8 +240,8 @@ class Daemon:
     def _reload(self) -> Steps[None]:
         try:
             settings = self._settings()
-            for name in ("state_dir", "engine", "ray"):
-                if getattr(settings, name) != getattr(self._session.settings, name):
+            for name in ("state_dir", "engine", "ray", "daemon.address"):
+                if attrgetter(name)(settings) != attrgetter(name)(self._session.settings):
                     raise UsageError(f"A change of {name} takes a restart.")
             yield from self._import(settings)
         except PipelineError as error:
@@ -236,13 +257,15 @@ class Daemon:
         self._notifier.ready()
 
     def _switch_to(self, new: Session) -> Steps[None]:
-        old, presence = self._session, self._presence
+        old, presence, desk = self._session, self._presence, self._desk
+        assert desk is not None
         owed, dismissed, self._is_switching = self._duty.owed(self.place), False, True
         try:
             if target_of(new.settings, new.info) != presence.target:
                 presence = Presence(self._state, new.settings, new.info, self._duty.kind)
             self._serve_metrics(new.settings)
             dismissed = True
+            desk.serve(None)
             old.scheduler.dismiss()  # First, since the device may not hold both models.
             while old.scheduler.has_workers:
                 yield SOON
@@ -257,6 +280,7 @@ class Daemon:
             self._serve_metrics(old.settings)
             if dismissed:
                 yield from self._warm(old)
+                desk.serve(old)
             self._reloaded(error)
             return
         finally:
@@ -267,6 +291,7 @@ class Daemon:
             self._presence.close()
         self._presence = presence
         presence.describe(new.settings, new.info)
+        desk.serve(new)
         for entry in owed:
             if not presence.serves(entry.request.job):
                 self._ledger.readdress(entry, JobSettings(use=new.settings.job.use))

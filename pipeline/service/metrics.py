@@ -36,6 +36,16 @@ _BY_DEVICE = {
     "memory_free_bytes": ("device_memory_free_bytes", "The GPU's free memory."),
 }
 
+_OF_CALLS = {
+    "per_second": ("calls_per_second", "Over the last ten seconds."),
+    "median_seconds": ("call_median_seconds", "Of those."),
+    "p99_seconds": ("call_p99_seconds", "Of those."),
+    "waiting": ("call_waiting_records", "Accepted, and not yet answered."),
+    "answered": ("calls_answered", "Since the start."),
+    "refused": ("calls_refused", "With 429, since the start."),
+}
+_OF_SYNC = {"lag_seconds": ("sync_lag_seconds", "How far the results may be behind the source.")}
+
 
 class Metrics(Collector):
     def __init__(self, state: StateFolder, address: str) -> None:
@@ -59,9 +69,11 @@ class Metrics(Collector):
     def collect(self) -> Iterator[GaugeMetricFamily]:
         with contextlib.closing(Ledger(self._state)) as ledger:
             status = status_of(ledger)
-        for key, (name, text) in _OVERALL.items():
-            if status[key] is not None:
-                yield GaugeMetricFamily(f"pipeline_{name}", text, status[key])
+        groups = (status, _OVERALL), (status["calls"], _OF_CALLS), (status["sync"], _OF_SYNC)
+        for figures, gauges in groups:
+            for key, (name, text) in gauges.items():
+                if figures and figures[key] is not None:
+                    yield GaugeMetricFamily(f"pipeline_{name}", text, figures[key])
         waiting = status["waiting_for"] is not None
         yield GaugeMetricFamily(
             "pipeline_waiting", "1 while waiting for MongoDB or a GPU.", waiting

@@ -48,6 +48,7 @@ class Mirror:
         self._current_at = time.monotonic()  # The results hold all that the source held then.
         self._pass_at = self._stream_at = 0.0
         self._said: set[str] = set()
+        self._mode = ""
 
     def steps(self) -> Steps[None]:
         session, ledger, _ = self._place
@@ -70,6 +71,7 @@ class Mirror:
         if query and query.is_keyed_by_id and time.monotonic() >= self._stream_at:
             with contextlib.suppress(UsageError):  # The pass will say what is wrong.
                 opening = yield from beside(self._opening(query), self._until_giving_way())
+        self._mode = "stream" if opening and opening[1].has_stream else "rescan"
         if query and opening and opening[1].has_stream:
             yield from self._follow_stream(query, *opening)
             return
@@ -226,10 +228,11 @@ class Mirror:
 
     def _reporting(self) -> Steps[None]:
         session, ledger, presence = self._place
-        due, saved = 0.0, 0
+        due, saved, mode = 0.0, 0, ""
         while True:
             session.scheduler.raise_fault()
-            if (now := time.monotonic()) >= due:
+            if (now := time.monotonic()) >= due or mode != self._mode:
+                mode = self._mode
                 due, changes, lag = now + _REPORT_SECONDS, self._changes, now - self._current_at
                 if changes and self._bookmark:
                     self._bookmark.move(None if changes.found_empty else changes.token)
@@ -237,11 +240,9 @@ class Mirror:
                     lag = changes.lag_seconds
                 if saved != (saved := self.total.records + self.total.removed):
                     ledger.save_progress(self._entry.id, self.total)
-                mode, source = (
-                    "stream" if changes else "rescan",
-                    ", ".join(self._entry.request.names),
-                )
-                presence.note(sync={"source": source, "mode": mode, "lag_seconds": round(lag, 1)})
+                source = ", ".join(self._entry.request.names)
+                shown = {"source": source, "mode": self._mode, "lag_seconds": round(lag, 1)}
+                presence.note(sync=shown if self._mode else None)
                 if not (self._run and self._run.is_going):
                     self._service.show(f"Following {source}")
             yield due - now

@@ -14,7 +14,7 @@ from pipeline.core.errors import CannotFinish, UsageError
 from pipeline.host.ownership import hand_over
 
 _UMASK_LOCK = threading.Lock()
-_OURS = "ledger.", "spool-", "mongo", "running", "scratch", "doorbells", "hashes-"
+_OURS = "ledger.", "spool-", "mongo", "running", "scratch", "doorbells", "hashes-", "calls.lock"
 
 
 class StateFolder:
@@ -37,13 +37,13 @@ class StateFolder:
 
     def folder(self, name: str) -> Path:
         path = self.path / name
-        return self._create(path, lambda: path.mkdir(0o770))
+        return self.create(path, lambda: path.mkdir(0o770))
 
     def file(self, path: Path, fifo: bool = False) -> Path:
         """Create the file if it is missing."""
         if fifo:
-            return self._create(path, lambda: os.mkfifo(path, 0o660))
-        return self._create(path, lambda: path.touch(0o660, exist_ok=False))
+            return self.create(path, lambda: os.mkfifo(path, 0o660))
+        return self.create(path, lambda: path.touch(0o660, exist_ok=False))
 
     def is_full(self) -> bool:
         return shutil.disk_usage(self.path).free < 2**20
@@ -69,7 +69,8 @@ class StateFolder:
                 if self._shared and private and os.geteuid() in (0, found.st_uid):
                     path.chmod(0o770 if entry.is_dir() else 0o660)
 
-    def _create(self, path: Path, create: Callable[[], None]) -> Path:
+    def create(self, path: Path, create: Callable[[], None]) -> Path:
+        """If it is missing, with the folder's owner and sharing."""
         if not os.path.lexists(path):
             with contextlib.suppress(FileExistsError), _UMASK_LOCK:
                 # Not chmod afterwards: another user's submit could come in between.
@@ -117,6 +118,16 @@ def refuse_newer_format(path: Path, found: int, known: int) -> None:
             f"{path} is in format {found}, and this release knows only format {known}. "
             "Upgrade pipeline."
         )
+
+
+@contextlib.contextmanager
+def short_path(path: Path) -> Iterator[str]:
+    """A socket's name may have only 107 bytes."""
+    folder = os.open(path.parent, os.O_PATH)
+    try:
+        yield f"/proc/self/fd/{folder}/{path.name}"
+    finally:
+        os.close(folder)
 
 
 def sync(path: Path) -> None:

@@ -62,13 +62,15 @@ class Presence:
         self.publish({})
 
     def note(self, **facts: Any) -> None:
-        """Add these to everything that is published from now on."""
+        """Publish these now, and with everything from now on."""
         self._who |= facts
+        self.publish(self._figures)
 
     def serves(self, job: JobSettings) -> bool:
         return serves(self._who, job)
 
     def publish(self, figures: dict[str, Any]) -> None:
+        self._figures: dict[str, Any] = figures
         if (text := json.dumps(self._who | figures)) != self._published:
             draft = self._file.with_suffix(".new")
             with contextlib.suppress(OSError):  # The work matters more than the report on it.

@@ -16,9 +16,11 @@ from typing import Any, NamedTuple
 from pipeline.core.errors import describe, user_traceback
 from pipeline.definition.batched.joiner import sort_out
 from pipeline.mongo.client import as_fatal
-from pipeline.policy.batching import Batch, Entry, Window
+from pipeline.policy.batching import Batch, Entry
 from pipeline.policy.blame import split
+from pipeline.policy.turns import Turns
 from pipeline.protocol.messages import Cores, Credit, Drain, Instruction, Poisoned, Task
+from pipeline.protocol.stages import Priority
 from pipeline.records.columns import checked_columns
 from pipeline.workers.assignment import Assignment
 from pipeline.workers.attempts import Attempts, is_no_records_fault, one_each
@@ -35,6 +37,8 @@ class Turn(NamedTuple):
     batch: Batch
     asked: int = 0  # The budget it was cut by; 0 for a retry.
     alone: bool = False  # No other lane runs meanwhile.
+    priority: Priority = Priority.BULK
+    is_short: bool = False  # For urgent work's sake, so it says nothing of the budget.
 
 
 class Fault(NamedTuple):
@@ -69,8 +73,8 @@ class Infer(Handler):
         self._arrivals: queue.SimpleQueue[Task] = queue.SimpleQueue()
 
         self._changed = threading.Condition()  # Guards all that follows, and the pace.
-        self._window = Window()
-        self._urgent: deque[Turn] = deque()
+        self._turns = Turns()
+        self._first: deque[Turn] = deque()  # Retries, and batches that must run alone.
         self._lanes = self._running = self._received = self._held = self._finished = 0
         self._draining = self._exclusive = False
         self._busy_seconds = self._busy_at = self._reported_at = 0.0
@@ -123,9 +127,9 @@ class Infer(Handler):
                 self._pace.arrived(entries)
             if assignment.task.isolated:
                 groups = self._attempts.groups(entries, assignment.task.singly)
-                self._urgent.extend(Turn(Batch(list(group)), alone=True) for group in groups)
+                self._first.extend(Turn(Batch(list(group)), alone=True) for group in groups)
             else:
-                self._window.add(entries)
+                self._turns.windows[assignment.task.priority].add(entries)
             self._report()
             self._changed.notify_all()
 
@@ -155,31 +159,42 @@ class Infer(Handler):
             self.context.last_words(Poisoned(describe(error), user_traceback(error)))
 
     def _next_turn(self, lane: int) -> Turn:
-        pace, window = self._pace, self._window
         with self._changed:
             while True:
                 wait = None
-                if lane >= pace.lanes or self._exclusive:
+                if lane >= self._pace.lanes or self._exclusive:
                     pass
-                elif self._urgent:
-                    if not (self._urgent[0].alone and self._running):
-                        return self._begin(self._urgent.popleft())
+                elif self._first:
+                    if not (self._first[0].alone and self._running):
+                        return self._begin(self._first.popleft())
                 else:
-                    asked, by_count = pace.budget, bool(pace.fixed_items)
-                    batch = window.take(asked, pace.span, self._draining, by_count)
-                    idle = not (self._running and (self._model.on_gpu or not self.info.thread_safe))
-                    if batch is None and len(window) and idle:
-                        flush_at = window.oldest() + self.context.settings.device.flush_seconds
-                        if (wait := flush_at - time.monotonic()) <= 0:
-                            batch = window.take(asked, pace.span, True, by_count)
-                    if batch and pace.needs_measuring(batch):
-                        self._urgent.append(Turn(batch, asked, alone=True))
+                    turn, wait = self._cut(now := time.monotonic())
+                    if turn and self._pace.needs_measuring(turn.batch):
+                        self._first.append(turn._replace(alone=True))
                         continue
-                    if batch:
-                        return self._begin(Turn(batch, asked))
-                    pace.starved(time.monotonic())
-                    self._report(idle=not self._running and not len(window))
+                    if turn:
+                        return self._begin(turn)
+                    self._pace.starved(now)
+                    self._report(idle=not self._running and not len(self._turns))
                 self._changed.wait(wait)
+
+    def _cut(self, now: float) -> tuple[Turn | None, float | None]:
+        """A batch, or else the seconds until a short one is due."""
+        pace, turns, in_turn = self._pace, self._turns, not self.info.thread_safe
+        window = turns.windows[priority := turns.next(now)]
+        if in_turn and self._running and turns.patience(now):
+            return None, None  # It would only wait for the lock, and a call behind it.
+        asked, by_count = pace.budget, bool(pace.fixed_items)
+        budget = asked if by_count else turns.budget(priority, asked, now)
+        at_once = priority is not Priority.BULK or len(window) < len(turns)
+        batch, wait = window.take(budget, pace.span, self._draining or at_once, by_count), None
+        if not batch and len(window) and not (self._running and (self._model.on_gpu or in_turn)):
+            wait = window.oldest() + self.context.settings.device.flush_seconds - now
+            batch = window.take(budget, pace.span, True, by_count) if wait <= 0 else None
+        if not batch:
+            return None, wait
+        turns.begin(priority)
+        return Turn(batch, asked, priority=priority, is_short=budget < asked), None
 
     def _begin(self, turn: Turn) -> Turn:
         self._count_busy_time()
@@ -238,9 +253,11 @@ class Infer(Handler):
                 self._pace.measured(turn.batch.padded, peak_bytes)
                 self._reported_at = 0.0
             if seconds is not None and turn.asked:
-                self._pace.finished(turn.batch, turn.asked, seconds, time.monotonic())
+                self._turns.finished(turn.priority, turn.batch, seconds)
+                batch = turn.batch._replace(full=False) if turn.is_short else turn.batch
+                self._pace.finished(batch, turn.asked, seconds, time.monotonic())
             self._pace.one_at_a_time = self._attempts.one_at_a_time
-            self._urgent.extendleft(reversed(retries))
+            self._first.extendleft(reversed(retries))
             self._count_busy_time()
             self._running -= 1
             self._exclusive = False

@@ -3,9 +3,9 @@
 from functools import lru_cache
 
 from pipeline.definition.spec import JobInfo
-from pipeline.protocol.messages import Destination, Return
+from pipeline.protocol.messages import Destination, Respond, Return
 from pipeline.workers.sinks.base import Sink
-from pipeline.workers.sinks.caller import Caller
+from pipeline.workers.sinks.caller import Caller, JsonCaller
 from pipeline.workers.sinks.hook import Hook
 from pipeline.workers.sinks.in_place import InPlace
 from pipeline.workers.sinks.merge import Merge
@@ -16,6 +16,8 @@ from pipeline.workers.sinks.replace import Replace
 def sink_for(info: JobInfo, destination: Destination) -> Sink:
     if isinstance(destination, Return):
         return Caller(info)
+    if isinstance(destination, Respond):
+        return JsonCaller(info)
     if destination.in_place:
         return InPlace(info, destination.in_place)
     if info.custom_write:

@@ -1,10 +1,11 @@
-"""Results that go back to a Python caller, as the job made them."""
+"""Results that go back to a caller: as the job made them, or as JSON."""
 
 from collections.abc import Iterable
 from typing import Any
 
 from pipeline.definition.shipping import pickled
 from pipeline.mongo.documents import Part
+from pipeline.mongo.extended_json import json_bytes
 from pipeline.workers.sinks.base import Sink
 
 
@@ -14,3 +15,8 @@ class Caller(Sink):
 
     def column(self, column: Any) -> Iterable[Any]:
         return list(column)
+
+
+class JsonCaller(Caller):
+    def encode(self, result: Any, key: Any, fingerprint: bytes, part: Part | None) -> bytes:
+        return json_bytes(result)

@@ -1,0 +1,46 @@
+"""What the desk, in the supervisor, and the gateway, in its own process, say to each other."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from pipeline.protocol.messages import Failure
+from pipeline.records.texts import Embeds
+
+SOCKET = "calls.sock"
+MOST_RECORDS = 2**14  # In one call.
+
+Outcome = bytes | Failure  # A result is JSON.
+Packed = str | bytes  # A caller's JSON, or a record that the gateway has made and pickled.
+
+
+class Terms(Struct, frozen=True):
+    """The gateway's first message, and again at each change."""
+
+    token: str | None
+    most_bytes: int
+    embeds: Embeds | None
+    is_ready: bool = False  # The job is loaded.
+    was_ready: bool = False  # So a call can wait for the reload to end.
+    is_stopping: bool = False
+
+
+class Asked(Struct, frozen=True):
+    rows: list[int]
+    records: list[Packed]
+
+
+class Told(Struct, frozen=True):
+    rows: Sequence[int]
+    outcomes: Sequence[Outcome]
+
+
+class Tally(Struct, frozen=True):
+    """The `calls` of `status`."""
+
+    answered: int = 0
+    refused: int = 0
+    waiting: int = 0
+    per_second: float = 0.0
+    median_seconds: float | None = None
+    p99_seconds: float | None = None
