@@ -13,8 +13,8 @@ from pipeline.jobs.options import NewerOptions
 from pipeline.jobs.passages import Splitter
 from pipeline.jobs.text import TextJob
 from pipeline.jobs.wordpiece import TOKEN_BYTES
-from pipeline.records.texts import TOKENS, BareText, Embeds
 from pipeline.records.identity import field
+from pipeline.records.texts import TOKENS, BareText, Embeds
 
 if TYPE_CHECKING:
     from torch import dtype
