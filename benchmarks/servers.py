@@ -1,15 +1,18 @@
 """The servers that a benchmark needs, each on a free loopback port for the length of a block."""
 
+import os
 import socket
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+
+import psutil
 
 from benchmarks.measure import ROOT
 
-START_SECONDS = 60
+START_SECONDS = 120
 
 
 def mongo_uri(port):
@@ -17,27 +20,25 @@ def mongo_uri(port):
 
 
 @contextmanager
-def mongod(binary):
+def mongod(binary, *flags):
     with tempfile.TemporaryDirectory(prefix="mongod-") as folder:
-        command = [binary, "--dbpath", folder, "--bind_ip", "127.0.0.1", "--nounixsocket", "--port"]
-        with _serving(command) as port:
+        command = [binary, "--dbpath", folder, "--bind_ip", "127.0.0.1", "--nounixsocket", *flags]
+        with serving([*command, "--port"]) as port:
             yield port
 
 
 def redis():
-    return _serving(["redis-server", "--bind", "127.0.0.1", "--save", "", "--port"])
+    return serving(["redis-server", "--bind", "127.0.0.1", "--save", "", "--port"])
 
 
 def delay_proxy(target_port, round_trip_seconds):
     module = "benchmarks.delay_proxy"
-    return _serving([sys.executable, "-m", module, str(target_port), str(round_trip_seconds)])
+    return serving([sys.executable, "-m", module, str(target_port), str(round_trip_seconds)])
 
 
 @contextmanager
-def _serving(command_before_port):
-    with socket.create_server(("127.0.0.1", 0)) as placeholder:
-        port = placeholder.getsockname()[1]
-    command = [*command_before_port, str(port)]
+def serving(command_before_port):
+    command = [*command_before_port, str(port := free_port())]
     with (
         tempfile.TemporaryFile("w+") as log,
         subprocess.Popen(command, cwd=ROOT, stdout=log, stderr=log) as server,
@@ -52,6 +53,36 @@ def _serving(command_before_port):
             yield port
         finally:
             server.terminate()
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as placeholder:
+        return placeholder.getsockname()[1]
+
+
+@contextmanager
+def running(command, ready, environment=None):
+    """Yields the process once its log says `ready`, and ends it with all that it started."""
+    with tempfile.TemporaryFile("a+") as log:
+        words, inherited = list(map(str, command)), os.environ | (environment or {})
+        process = psutil.Popen(words, cwd=ROOT, env=inherited, stdout=log, stderr=log)
+        process.said = lambda: os.pread(log.fileno(), 2**20, 0).decode()
+        try:
+            wait_until(process, lambda: ready in process.said())
+            yield process
+        finally:
+            for each in [*process.children(recursive=True), process]:
+                with suppress(psutil.NoSuchProcess):
+                    each.kill()
+            process.wait()
+
+
+def wait_until(process, condition):
+    deadline = time.monotonic() + START_SECONDS
+    while not condition():
+        if process.poll() is not None or time.monotonic() > deadline:
+            sys.exit(f"Gave up waiting:\n{process.said()[-2000:]}")
+        time.sleep(0.02)
 
 
 def _accepts(port):

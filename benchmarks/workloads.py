@@ -38,6 +38,11 @@ def hold_device(seconds):
         time.sleep(seconds)
 
 
+def on_the_device(texts):
+    hold_device(DEVICE_CALL_SECONDS + DEVICE_ITEM_SECONDS * len(texts))
+    return [{"characters": len(text)} for text in texts]
+
+
 class Workload:
     """Items reach `infer` with the looked-up document under "product"."""
 
