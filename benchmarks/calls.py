@@ -80,7 +80,7 @@ def flood(arena, texts):
     yield (
         f"{offered:.0f} times what MiniLM can serve",
         f"429 in a median of {percentile(waits[429], 0.5):.1f} ms; every other call answered, "
-        f"{len(waits[200]) / SECONDS:.0f} a second; memory {peaks[-1] / peaks[0]:.2f}× after 25 s more",
+        f"{len(waits[200]) / SECONDS:.0f} a second; memory then grows {peaks[-1] / peaks[0]:.2f}×",
     )
 
 

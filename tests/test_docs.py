@@ -24,6 +24,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
         "docs/jobs",
         "docs/migrating",
         "docs/search",
+        "docs/sync",
         "docs/testing",
         "docs/tutorial",
     ],

@@ -284,8 +284,9 @@ class Infer(Handler):
                     else:
                         returned = self._infer(items)
                     if in_columns := isinstance(returned, Mapping):
-                        # They wait for the rest of their chunks, so they need a copy.
-                        fetch = runtime.collect([checked_columns(returned, len(entries))], True)
+                        # They wait for the rest of their chunks. A lean job's are new each time.
+                        columns = checked_columns(returned, len(entries))
+                        fetch = runtime.collect([columns], reused=not self.info.lean)
                     else:
                         results = one_each("infer", returned, len(entries))
                         fetch = runtime.collect(results, reused=in_turn and self._may_overlap)

@@ -19,6 +19,7 @@ from tests.service.manager import gated
 
 TOKEN = "hunter2"
 VARIED = """
+    import ctypes
     import numpy as np
 
     class Results(Job):
@@ -35,7 +36,7 @@ VARIED = """
                 if "raises" in item:
                     raise ValueError("planted")
                 if "crashes" in item:
-                    os.kill(os.getpid(), signal.SIGSEGV)
+                    ctypes.string_at(0)
                 if "hangs" in item:
                     time.sleep(1000)
                 if "odd" in item:
@@ -86,10 +87,10 @@ def wait_until_waiting(service, records):
     service.daemon.wait_until(lambda: service.status()["calls"]["waiting"] == records)
 
 
-def test_a_daemon_on_ray_answers_calls(service, project, one_node):
+def test_a_daemon_on_ray_answers_calls(project, one_node):
     one_node.serve(project)
     project.job(VARIED)
-    service.start()
+    project.start("daemon").wait_to_say("Ready.")
     assert project.cli("call", stdin='{"n": 1}').lines[0]["vector"] == [0.5, 0.5]
 
 

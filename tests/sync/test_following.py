@@ -103,10 +103,10 @@ def test_it_rescans_when_the_oplog_has_moved_past_it(project, follow):
         project.close()
 
 
-def test_it_goes_on_under_ray(project, one_node, follow):
+def test_it_goes_on_under_ray(project, one_node):
     one_node.serve(project)
     project.db.articles.insert_many(texts("a", "b"))
-    sync = follow()
+    sync = project.start("sync", "--from", "articles")
     sync.wait_until(lambda: len(loud(project)) == 2)
     project.db.articles.delete_one({"_id": 0})
     sync.wait_until(lambda: loud(project) == {"1": "B"})

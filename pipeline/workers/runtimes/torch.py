@@ -20,6 +20,12 @@ class _Pending:
         self.value = value
 
 
+def _stacked(group: list[_Pending], is_ours: bool) -> torch.Tensor:
+    if is_ours and len(group) == 1 and group[0].value.is_contiguous():
+        return torch.unsqueeze(group[0].value, 0)
+    return torch.stack([each.value for each in group])
+
+
 class TorchRuntime(Runtime):
     def __init__(self, on_gpu: bool, memory_fraction: float, as_arrays: bool) -> None:
         super().__init__(on_gpu, memory_fraction)
@@ -78,9 +84,8 @@ class TorchRuntime(Runtime):
 
         marked = replace_leaves(super().collect(results, reused)(), torch.Tensor, set_aside)
         # One copy for all the tensors of a shape, not one for each record.
-        copies = [
-            self._to_host(torch.stack([each.value for each in group])) for group in groups.values()
-        ]
+        is_ours = self._as_arrays and not reused
+        copies = [self._to_host(_stacked(group, is_ours)) for group in groups.values()]
         copied = self._record_event()
 
         def fetch() -> list[Any]:
