@@ -14,6 +14,9 @@ from pipeline.state.ledger import Entry, Ledger
 
 
 def page_about(ledger: Ledger, entry: Entry) -> bytes:
+    history = load_history(ledger, entry.id)
+    charts = charts_of(history) if history else None
+    is_long = max(entry.summary.seconds, charts.seconds if charts else 0) >= 120
     pages = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -24,19 +27,18 @@ def page_about(ledger: Ledger, entry: Entry) -> bytes:
     )
     pages.filters |= {
         "amount": log.amount,
-        "clock": _clock,
+        "clock": _clock if is_long else "{:.1f} s".format,
         "moment": lambda at: f"{dt.datetime.fromtimestamp(at).astimezone():%Y-%m-%d %H:%M %Z}",
         "number": lambda value: f"{value:,.0f}" if value >= 100 else f"{value:.3g}",
         "percent": "{:.0%}".format,
         "size": log.size,
     }
-    history = load_history(ledger, entry.id)
     text = pages.get_template("page.html").render(
         entry=entry,
         summary=entry.summary,
         counts={name: getattr(entry.summary, name) for name in COUNTS},
         history=history,
-        charts=charts_of(history) if history else None,
+        charts=charts,
         gap_at=MOST_CHANGES // 2,
         failures=causes_of(ledger.failures(entry.id)),
     )
@@ -44,4 +46,4 @@ def page_about(ledger: Ledger, entry: Entry) -> bytes:
 
 
 def _clock(seconds: float) -> str:
-    return f"{seconds:.1f} s" if seconds < 120 else str(dt.timedelta(seconds=round(seconds)))
+    return str(dt.timedelta(seconds=round(seconds)))
