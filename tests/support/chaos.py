@@ -5,11 +5,28 @@ import random
 import signal
 import time
 from collections import Counter
+from functools import partial
 
 import psutil
-from pymongo.errors import PyMongoError
 
 from tests.support import serial
+
+# The input is in stretches, each behind a gate. One opens for each fault, and the last after them
+# all, so that every fault meets a run at work, however fast the run is.
+GATED_JOB = """
+    class Gated(Results):
+        name, known_open = "results", -1
+
+        def preprocess(self, record):
+            if (gate := record["gate"]) > self.known_open:
+                (HERE / f"reached-{gate}").touch()
+                wait_for_file(f"open-{gate}")
+                self.known_open = gate
+            return super().preprocess(record)
+
+    job = Gated()
+"""
+_PATIENCE_SECONDS = 2
 
 
 def chaotic_records(chance, count, crashes):
@@ -27,36 +44,34 @@ def run_in_chaos(project, server, seed, count, faults, crashes):
     """`faults` counts "kill", "freeze", "server" and "supervisor". Returns those dealt."""
     chance, model = random.Random(seed), serial.SerialModel()
     records = chaotic_records(chance, count, crashes)
-    model.run(records)
-    expected = model.documents()
-    project.job(serial.JOB)
-    project.records(records)
-    serial.forbid_planted_results(project.db)
     plan, dealt = list(Counter(faults).elements()), Counter()
     chance.shuffle(plan)
-    run, uncounted = project.start_run(), 0
-    for number, fault in enumerate(plan):
-        due = 0.8 * len(expected) * number / len(plan) - uncounted
-        while run.running and not (_stored(project) >= due and project.workers(run)):
-            time.sleep(0.005)
+    for row, record in enumerate(records):
+        record["gate"] = row * (len(plan) + 1) // count
+    model.run(records)
+    expected = model.documents()
+    project.job(serial.JOB + GATED_JOB)
+    project.records(records)
+    serial.forbid_planted_results(project.db)
+    run = project.start_run()
+    for gate, fault in enumerate(plan):
+        _wait_at(project, run, gate)
+        project.write(f"open-{gate}", "")
         time.sleep(chance.random() / 20)
-        if not run.running:
-            break
+        assert run.running, f"seed {seed}: it ended after {dealt}:\n{run.stderr[-5000:]}"
         if fault == "server":
-            before = _stored(project)
             server.kill()
             server.start()
-            uncounted += before - _stored(project)  # The estimate falls back to a checkpoint's.
         elif fault == "supervisor":
             run.process.kill()
             run.finish(None)
-            before, run = _stored(project), project.start_run()
-            # Overdue kills would all hit the reader, and a dozen of those end a run.
-            while run.running and _stored(project) <= before:
-                time.sleep(0.005)
-        elif not _signal_a_worker(project.workers(run), chance, fault):
-            continue
+            for reached in project.folder.glob("reached-*"):
+                reached.unlink()
+            run = project.start_run()
+        else:
+            run.wait_until(partial(_signal_a_worker, project, run, chance, fault), fault)
         dealt[fault] += 1
+    project.write(f"open-{len(plan)}", "")
     assert run.finish(None, seconds=3600).status == 1, f"seed {seed}: {run.stderr[-5000:]}"
     failures = project.failures()
     blamed = {failure["key"]: failure["stage"] for failure in failures}
@@ -69,14 +84,21 @@ def run_in_chaos(project, server, seed, count, faults, crashes):
     return dealt
 
 
-def _signal_a_worker(workers, chance, fault):
+def _wait_at(project, run, gate):
+    """Chunks can overtake each other, so all the workers may be waiting at later gates."""
+
+    def reached():
+        return [int(file.name.partition("-")[2]) for file in project.folder.glob("reached-*")]
+
+    run.wait_until(lambda: max(reached(), default=-1) >= gate, f"gate {gate}")
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while gate not in reached() and time.monotonic() < deadline:
+        time.sleep(0.005)
+
+
+def _signal_a_worker(project, run, chance, fault):
     with contextlib.suppress(psutil.NoSuchProcess, IndexError):
-        chance.choice(workers).send_signal(signal.SIGKILL if fault == "kill" else signal.SIGSTOP)
+        awake = [each for each in project.workers(run) if each.status() != psutil.STATUS_STOPPED]
+        chance.choice(awake).send_signal(signal.SIGKILL if fault == "kill" else signal.SIGSTOP)
         return True
     return False
-
-
-def _stored(project):
-    with contextlib.suppress(PyMongoError):
-        return project.db.results.estimated_document_count()
-    return 0
