@@ -78,3 +78,11 @@ def test_the_web_application_gets_its_answer_from_a_daemon(project):
     project.start("daemon").wait_until((project.state / "calls.sock").exists)
     asked = project.python(code + 'print(application({"QUERY_STRING": "q=tea"}, print))')
     assert asked.stdout.startswith("200 OK") and asked.stdout.endswith("[b'[3]']\n")
+
+
+def test_the_architecture_names_every_package_and_only_files_that_exist():
+    text, source = (ROOT / "docs/architecture.md").read_text(), ROOT / "pipeline"
+    files = re.findall(r"`([\w/]+\.py)`", text)
+    assert files and [file for file in files if not (source / file).exists()] == []
+    packages = {marker.parent.name for marker in source.glob("*/__init__.py")}
+    assert packages <= set(re.findall(r"`(\w+)`", text))
