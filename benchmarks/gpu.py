@@ -33,6 +33,8 @@ TOLERANCES = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 3e-2}
 TOKEN_BUDGETS = {"cpu": (512, 2048), "cuda:0": (2**13, 2**14, 2**15, 2**16, 2**17)}
 ENCODE_BATCHES = {"cpu": (32,), "cuda:0": (64, 128, 256, 512, 1024)}
 MOST_TEXTS_ALONE = 60_000
+# Of the model alone. A short run stores most of its results in one burst, which looks faster.
+MOST_CREDIBLE = 1.2
 
 
 def parse_arguments():
@@ -226,6 +228,8 @@ def main():
         print(f"{name}: {rate:,.0f} texts a second{command}")
     for name, aim in AIMS.items():
         print(f"pipeline against {name}: {rates['pipeline'] / rates[name]:.2f}× (GPU aim: {aim}×)")
+    if rates["pipeline"] > MOST_CREDIBLE * rates["model alone"]:
+        print("These rates mean nothing: the run was too short, or the host busy. Raise --texts.")
     print(f"Largest difference between the vectors: {gap:.1e} (allowed: {tolerance:.0e})")
     return 0 if gap <= tolerance else 1
 

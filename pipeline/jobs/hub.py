@@ -57,7 +57,7 @@ def _downloaded(model: str) -> Path:
             stack.callback(lock.close)
             if not lock.acquire():
                 lock.acquire(shared=True, wait=True)
-            elif not try_to_load_from_cache(model, "config.json"):
+            elif not (constants.HF_HUB_OFFLINE or try_to_load_from_cache(model, "config.json")):
                 log.say(f"Downloading the model {model}.")
         folder = Path(
             snapshot_download(model, allow_patterns=_FILES, ignore_patterns=_OTHER_RUNTIMES)

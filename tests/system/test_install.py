@@ -38,5 +38,9 @@ def test_an_installed_copy_runs_the_main_job(project, way):
     project.spawn(command, "run", "input.jsonl", "--job=embed", "--option=text=question").finish()
     exported = project.spawn(command, "export", "--job", "embed").finish().lines
     assert [len(each["embedding"]) for each in exported] == [384, 384]
+    query = "search", "the distance", "--job=embed", "--option=text=question", "--json"
+    best, _ = project.spawn(command, *query).finish().lines
+    assert best["document"]["question"] == "How far is it?"
+    project.spawn(command, "report").finish()  # Its template is no Python file.
     project.spawn(command, "init", "starter").finish()
     assert len(list((project.folder / "starter").iterdir())) == 3
