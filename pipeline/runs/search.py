@@ -4,6 +4,7 @@ A job can be searched if it has `_query_item`, which gives what its `infer` take
 """
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,6 +23,7 @@ from pipeline.core.errors import (
 from pipeline.core.settings import Settings
 from pipeline.definition.loading import LoadedJob
 from pipeline.definition.spec import JobSpec
+from pipeline.jobs.base import importing_for_good
 from pipeline.mongo.client import as_fatal, brief, connect
 from pipeline.mongo.documents import BOOKKEEPING, MERGED_FIELDS, marks_in
 from pipeline.mongo.filters import as_refusal
@@ -93,8 +95,9 @@ class Search:
         job = self._job
         with _explained("The model would not load"):
             job._prepare()
-            if (model := job.load_model("cpu")) is not None:
-                job.model = model
+            with _one_thread():
+                if (model := job.load_model("cpu")) is not None:
+                    job.model = model
         with _explained("Cannot embed the query"):
             item = job._query_item(query)
             try:
@@ -110,7 +113,7 @@ class Search:
 
     def _vector_of(self, item: Any) -> Array:
         job = self._job
-        with Runtime(False, 1.0).lane():
+        with Runtime(False, 1.0).lane(), _one_thread():
             result = job._columns([item["tokens"]]) if self._bypasses_infer else job.infer([item])
         row = result[self._field][0] if isinstance(result, dict) else result[0][self._field]
         return numpy.asarray(as_array(vectors_as_lists(row)), numpy.float64)
@@ -166,6 +169,19 @@ def _check_request(query: str, limit: int) -> None:
         raise UsageError(f"limit must be a whole number, 1 or more, not {limit!r}.")
     if not isinstance(query, str) or not query.strip():
         raise UsageError(f"The query must be some text, not {query!r:.60}.")
+
+
+@contextlib.contextmanager
+def _one_thread() -> Iterator[None]:
+    """One query gains little from more, and beside a busy sync they spin waiting for each other."""
+    with contextlib.nullcontext() if "torch" in sys.modules else importing_for_good():
+        import torch
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 @contextlib.contextmanager
