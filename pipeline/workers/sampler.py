@@ -18,7 +18,7 @@ from types import FrameType
 from pipeline.protocol.messages import Line, Sampled
 from pipeline.workers.context import Context
 
-_INTERVAL_SECONDS = 0.02  # On average. It varies, so as not to fall in step with a job's rhythm.
+_INTERVAL_SECONDS = 0.04  # On average. It varies, so as not to fall in step with a job's rhythm.
 _SEND_SECONDS = 0.1  # What the end of a run may lose.
 # We must take the GIL, or we would see only the lines that give it up, as a read does.
 _SWITCH_SECONDS = 0.0002
