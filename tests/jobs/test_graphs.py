@@ -148,9 +148,9 @@ def test_the_check_at_load_tries_every_graph(tmp_path, turns, kernel, monkeypatc
     assert network is plain and len(replayed) == 2 * 3
 
 
-def test_a_card_without_the_kernel_runs_the_plain_path(tmp_path, turns, capfd):
+def test_a_card_without_the_kernel_runs_the_plain_path(tmp_path, turns, caplog):
     plain, network = on_graphs(*setup(tmp_path, "bert"))
-    assert network is plain and "fast path failed a check" in capfd.readouterr().err
+    assert network is plain and "fast path failed a check" in caplog.text
 
 
 def test_running_out_of_memory_leaves_the_graphs_usable(tmp_path, turns, kernel, monkeypatch):

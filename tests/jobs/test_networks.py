@@ -42,13 +42,13 @@ def vectors(job, texts=TEXTS):
 
 
 @pytest.mark.parametrize("family", [*tiny.FAMILIES, "electra"])
-def test_embed_gives_transformers_vectors(tmp_path, capfd, family):
+def test_embed_gives_transformers_vectors(tmp_path, caplog, family):
     model = tiny.save_model(tmp_path, family)
     job = tiny.loaded(Embed, tmp_path)
     assert isinstance(job._network, Encoder) == (family in tiny.FAMILIES)
     expected = torch.stack([states.mean(0) for states in one_by_one(model, job)])
     assert (vectors(job) - expected).abs().max() < 1e-5
-    assert "warning" not in capfd.readouterr().err
+    assert "WARNING" not in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -115,11 +115,11 @@ def test_threads_get_their_own_vectors(bert, precision):
         (lambda *_: 1 / 0, "ZeroDivisionError"),
     ],
 )
-def test_a_fast_path_that_fails_its_check_is_not_used(bert, monkeypatch, capfd, broken, said):
+def test_a_fast_path_that_fails_its_check_is_not_used(bert, monkeypatch, caplog, broken, said):
     expected = vectors(tiny.loaded(Embed, bert))
     monkeypatch.setattr(attention, "by_length", broken)
     assert (vectors(tiny.loaded(Embed, bert)) - expected).abs().max() < 1e-5
-    assert said in capfd.readouterr().err
+    assert said in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -14,10 +14,12 @@ from pipeline.jobs.networks.encoder import Encoder
 from pipeline.jobs.networks.graphs import Graphs
 from pipeline.jobs.networks.int8 import int8_networks
 from pipeline.jobs.networks.linears import Prepacked
+from pipeline.jobs.networks.tiles import by_tiles
 
 Network = Callable[[list[bytes]], Tensor]  # From each text's tokens to a float32 row.
 
 _MARGIN = 0.7  # Of what `fastest` allows, since some of a user's texts fare worse than any probe.
+_WIDEST_TILED = 512  # In a wider model attention is a small part, and tiles gain nothing.
 
 
 class Recipe(NamedTuple):
@@ -108,7 +110,10 @@ def _fast_path(
     linears = plain.linears
     if Prepacked.supports(dtype):
         linears = [Prepacked(each.weight, each.bias) for each in linears]
-    return plain.using(attention.by_length, linears), [recipe.probes[:5]]
+    is_narrow = plain.linears[0].weight.shape[1] <= _WIDEST_TILED
+    tiled = is_narrow and dtype is torch.bfloat16 and cpu_has_bfloat16()
+    tiled = tiled and not torch.cpu._is_amx_tile_supported()
+    return plain.using(by_tiles if tiled else attention.by_length, linears), [recipe.probes[:5]]
 
 
 def _error(rows: Tensor, expected: Tensor) -> Tensor:
