@@ -21,6 +21,7 @@ from benchmarks.workloads import BUSY_STEPS_VARIABLE, DEVICE_LOCK_VARIABLE, RESU
 
 PRODUCT_FLAGS = {
     "pipeline": [],
+    "pipeline-stack": ["--job", "benchmarks/jobs/stacked.py"],
     "pipeline-ray": ["--engine", "ray"],
     "pipeline-fastest": ["--option", "precision=fastest"],
 }
@@ -36,7 +37,7 @@ PEER_MODULES = {
     "openvino": "open_vino",
 }
 RUNTIMES = {"onnxruntime", "openvino"}
-EMBED_ONLY = {"pipeline-fastest", *RUNTIMES}
+ONLY_ON = dict.fromkeys(["pipeline-fastest", *RUNTIMES], "embed") | {"pipeline-stack": "arrays"}
 MAY_ROUND = {"pipeline-fastest", "openvino"}
 PRODUCT_COMMAND = [sys.executable, "-m", "pipeline"]
 DATABASE = "benchmark"
@@ -83,7 +84,16 @@ class Arena:
         shutil.rmtree(self.state_dir, ignore_errors=True)
 
     def run(
-        self, contender, workload, count, settings=None, *, watcher=None, port=None, clear=True
+        self,
+        contender,
+        workload,
+        count,
+        settings=None,
+        *,
+        watcher=None,
+        port=None,
+        clear=True,
+        flags=(),
     ):
         if clear:
             self.clear()
@@ -92,7 +102,7 @@ class Arena:
         if contender in PRODUCT_FLAGS:
             command = [*PRODUCT_COMMAND, "run", path, *job_flags(workload), "--uri", uri]
             command += ["--database", DATABASE, "--state-dir", self.state_dir, "--json"]
-            measurement = measure(command + PRODUCT_FLAGS[contender], watcher=watcher)
+            measurement = measure([*command, *PRODUCT_FLAGS[contender], *flags], watcher=watcher)
         else:
             run = {"workload": workload, "input": str(path), "uri": uri, "database": DATABASE}
             run |= {"broker": self.broker, **(settings or {})}

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from benchmarks import extras, report
-from benchmarks.arena import EMBED_ONLY, PEER_MODULES, PRODUCT_FLAGS, RUNTIMES, open_arena
+from benchmarks.arena import ONLY_ON, PEER_MODULES, PRODUCT_FLAGS, RUNTIMES, open_arena
 from benchmarks.isolation import go_offline
 from benchmarks.measure import RunFailed
 from benchmarks.peers import exported
@@ -40,7 +40,7 @@ def parse_arguments():
 
 
 def entered(contenders, workload):
-    return [each for each in contenders if workload == "embed" or each not in EMBED_ONLY]
+    return [each for each in contenders if ONLY_ON.get(each, workload) == workload]
 
 
 def tune_peers(arena, counts, contenders):

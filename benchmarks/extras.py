@@ -6,7 +6,7 @@ import sys
 from collections import defaultdict
 
 from benchmarks import servers
-from benchmarks.arena import PRODUCT_COMMAND, job_flags
+from benchmarks.arena import DATABASE, PRODUCT_COMMAND, job_flags
 from benchmarks.measure import CpuTimes, RunFailed, measure
 from benchmarks.records import RECORD_COUNTS
 from benchmarks.tuning import settings_for
@@ -37,6 +37,24 @@ def measure_ratios(arena, rounds):
             raise RunFailed(f"the rerun did not skip every record: {measurement.output}")
         return measurement
 
+    def spdl_over_its_own():
+        arena.run("spdl", "light", light, settings_for("spdl", "light"))
+        return arena.run("spdl", "light", light, settings_for("spdl", "light"), clear=False)
+
+    def forced():
+        arena.run("pipeline", "light", light)
+        return arena.run("pipeline", "light", light, clear=False, flags=["--force"])
+
+    def rerun_with(parts):
+        arena.clear()
+        command = [*PRODUCT_COMMAND, "run", arena.input_file("light", light), *job_flags("parts")]
+        command += ["--uri", servers.mongo_uri(arena.mongo_port), "--database", DATABASE]
+        command += ["--state-dir", arena.state_dir, "--option", f"parts={parts}", "--json"]
+        measure(command)
+        if json.loads((measurement := measure(command)).output)["unchanged"] != light:
+            raise RunFailed(f"the rerun did not skip every record: {measurement.output}")
+        return measurement
+
     def through_proxy(round_trip_seconds):
         with servers.delay_proxy(arena.mongo_port, round_trip_seconds) as port:
             return arena.run("pipeline", "balanced", balanced, port=port)
@@ -55,6 +73,13 @@ def measure_ratios(arena, rounds):
             "unchanged rerun of light / first run",
             rerun,
             lambda: arena.run("pipeline", "light", light),
+            rounds,
+        ),
+        _ratio("light with --force / SPDL over its own results", forced, spdl_over_its_own, rounds),
+        _ratio(
+            "unchanged rerun with 3 parts a record / with none",
+            lambda: rerun_with(3),
+            lambda: rerun_with(0),
             rounds,
         ),
         _ratio(

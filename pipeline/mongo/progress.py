@@ -1,6 +1,7 @@
 """Reads what a job has already stored. The stored fingerprints are the only checkpoint."""
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Hashable
 from typing import Any
 from uuid import UUID
@@ -31,8 +32,11 @@ from pipeline.mongo.sharding import refuse_other_shard_keys
 from pipeline.protocol.orders import Survey
 from pipeline.records.chunk import Chunk, Stored
 from pipeline.records.identity import comparable
+from pipeline.records.plain import all_are
 
 _WHOLE = Stored(whole=True)
+_SPARSEST_SPAN = 3  # One scan costs the server a fifth of a span for each key.
+_SPANS_A_QUERY = 256  # Planning grows faster than their number.
 
 
 class Found(Struct):
@@ -78,14 +82,13 @@ def find(db: Db, info: JobInfo, known: Survey, keys: list[Any], fingerprints: li
         return Found([None] * len(keys), [False] * len(keys))
     # A write that may yet be rolled back is not finished work.
     collection = marks_collection(db, info).with_options(read_concern=ReadConcern("majority"))
-    wholes = dict(_marks(collection, info, {"_id": {"$in": keys}}))
-    parts: dict[Hashable, dict[int, Any]] = {}
+    wholes = {comparable(id): mark for id, mark in _marks(collection, info, {"_id": {"$in": keys}})}
+    parts: dict[Hashable, dict[int, Any]] = defaultdict(dict)
     if _has_parts(collection, info) if known.parts is None else known.parts:
-        spans = [{"_id": {"$gte": part_id(key, 0), "$lt": part_id(key, "")}} for key in keys]
-        for identity, mark in _marks(collection, info, {"$or": spans}):
-            if PART_COUNT in mark:
-                _, (_, key), (_, number) = identity
-                parts.setdefault(key, {})[number] = mark
+        for query in _queries_for_parts(keys):
+            for id, mark in _marks(collection, info, query):
+                if PART_COUNT in mark:
+                    parts[comparable(id["key"])][id["part"]] = mark
 
     found = Found([], [])
     for key, fingerprint in zip(keys, fingerprints, strict=True):
@@ -107,6 +110,16 @@ def find(db: Db, info: JobInfo, known: Survey, keys: list[Any], fingerprints: li
     return found
 
 
+def _queries_for_parts(keys: list[Any]) -> list[dict[str, Any]]:
+    def span(first: Any, last: Any) -> dict[str, Any]:
+        return {"_id": {"$gte": part_id(first, 0), "$lt": part_id(last, "")}}
+
+    if all_are(keys, int) and max(keys) - min(keys) < _SPARSEST_SPAN * len(keys):
+        return [span(min(keys), max(keys))]
+    groups = (keys[at : at + _SPANS_A_QUERY] for at in range(0, len(keys), _SPANS_A_QUERY))
+    return [{"$or": [span(key, key) for key in group]} for group in groups]
+
+
 def refresh(bulk: Bulk, info: JobInfo, chunk: Chunk) -> None:
     """Give the records' stored documents the chunk's fingerprints."""
     path = f"{mark_path(info.name)}.{FINGERPRINT}"
@@ -122,11 +135,12 @@ def refresh(bulk: Bulk, info: JobInfo, chunk: Chunk) -> None:
 def _marks(collection: Collection[Any], info: JobInfo, query: Any) -> list[tuple[Any, Any]]:
     path = f"{BOOKKEEPING}.{info.name}"
     marks = []
-    for document in collection.find(query, {path: 1}, batch_size=2**20).to_list():
+    hint = [("_id", 1)] if "$or" in query else None  # Or each span is planned apart.
+    for document in collection.find(query, {path: 1}, batch_size=2**20, hint=hint).to_list():
         ours = document.get(BOOKKEEPING)
         if type(ours) is dict and type(mark := ours.get(info.name)) is dict:
             check_format(mark, collection.name)
-            marks.append((comparable(document["_id"]), mark))
+            marks.append((document["_id"], mark))
     return marks
 
 
