@@ -8,8 +8,18 @@ from msgspec.structs import replace
 from pipeline.definition.spec import JobInfo
 from pipeline.inputs import staging
 from pipeline.inputs.records import Broken, Numbered, too_large
-from pipeline.mongo.documents import FINGERPRINT, added_by, check_format, removable_by
+from pipeline.mongo.documents import (
+    BOOKKEEPING,
+    FINGERPRINT,
+    FORMAT,
+    VERSION,
+    added_by,
+    check_format,
+    marks_in,
+    removable_by,
+)
 from pipeline.mongo.reading import Page, encoded, id_of, take_bookkeeping
+from pipeline.mongo.values import members_of
 from pipeline.protocol.orders import Block, Fetch, Query
 from pipeline.records.chunk import Stored
 from pipeline.records.identity import fingerprint, mixed
@@ -25,38 +35,40 @@ class Sifted:
         self.unchanged = 0
         self.own_fields: set[str] = set()
         self._shared: dict[Stored, Stored] = {}  # Equal ones are then pickled once.
-        for at, document in enumerate(page.documents):
-            if not (order.busy and id_of(document["_id"]) in order.busy):
-                self._add(document, page.errors.get(at), limit)
+        documents, name = page.documents, info.name
+        marks = [take_bookkeeping(each, name, order.query.is_results) for each in documents]
+        data = members_of(encoded({"": documents}), len(documents))
+        own = [fingerprint(info.salt + each) for each in data]
+        for at, wanted in enumerate(mixed(info.hidden_state, own)):
+            if order.busy and id_of(documents[at]["_id"]) in order.busy:
+                continue
+            error = page.errors.get(at) or (too_large(limit) if len(data[at]) > limit else None)
+            if self.index.known is not None:
+                mark = mark if type(mark := marks[at].get(name)) is dict else {}
+                is_unchanged = mark.get(FINGERPRINT) == wanted and mark.get(VERSION) == FORMAT
+                if mark and not (is_unchanged and self.own_fields):
+                    check_format(mark, order.query.collection)
+                    self.own_fields |= added_by(mark)
+                if is_unchanged and order.only_changed and not error:
+                    self.unchanged += 1
+                    continue
+                stored = self._stored(documents[at], marks[at] if mark else None)
+                self.index.known.append((stored, is_unchanged))
+            if error:
+                self.index.errors[len(self._records)] = error
+            self._records.append(Broken(error) if error else bytearray(data[at]))
+            self.index.keys.append(documents[at]["_id"])
+            self.index.fingerprints.append(own[at])
 
     def block(self, folder: str) -> Block:
         names = [self._order.query.collection] * len(self._records)
         staged = staging.Staged(names, [0] * len(names), self._records)
         return staging.save(self._order.file, self._order.first_row, folder, staged, self.index)
 
-    def _add(self, document: dict[str, Any], error: str | None, limit: int) -> None:
-        info, order, index = self._info, self._order, self.index
-        marks = take_bookkeeping(document, info.name, order.query.is_results)
-        data = encoded(document)
-        own = fingerprint(info.salt + data)
-        error = error or (too_large(limit) if len(data) > limit else None)
-        if index.known is not None:
-            if mark := marks.get(info.name, {}):
-                check_format(mark, order.query.collection)
-            is_unchanged = [mark.get(FINGERPRINT)] == mixed(info.hidden_state, [own])
-            if mark and not (is_unchanged and self.own_fields):
-                self.own_fields |= added_by(mark)
-            if is_unchanged and order.only_changed and not error:
-                self.unchanged += 1
-                return
-            removable = tuple(sorted(removable_by(info.name, marks))) if mark else ()
-            stored = Stored(bool(mark), (), tuple(document), removable)
-            index.known.append((self._shared.setdefault(stored, stored), is_unchanged))
-        if error:
-            index.errors[len(self._records)] = error
-        self._records.append(Broken(error) if error else bytearray(data))
-        index.keys.append(document["_id"])
-        index.fingerprints.append(own)
+    def _stored(self, record: dict[str, Any], marks: dict[str, Any] | None) -> Stored:
+        removable = removable_by(self._info.name, marks_in({BOOKKEEPING: marks})) if marks else ()
+        stored = Stored(bool(marks), (), tuple(record), tuple(sorted(removable)))
+        return self._shared.setdefault(stored, stored)
 
 
 def gone_block(file: str, first_row: int, keys: Sequence[Any]) -> Block:

@@ -19,6 +19,7 @@ NEW = "$$new"  # In the stages of `update_each`: the document that goes with thi
 _MOST_BYTES = 12 * 2**20
 _MOST_DOCUMENTS = 20_000
 _KEYS_IN_A_QUERY = 10_000
+_KEYS_A_STATEMENT = 400  # At ten times as many, each costs the server nearly twice as much.
 
 Refusal = dict[str, Any]  # The server's `code` and `errmsg`.
 Retrying = Callable[[Callable[[], Any]], Any]  # Repeats a call until no outage interrupts it.
@@ -70,17 +71,21 @@ class Bulk:
     ) -> Written:
         """Replace each key's document, if it passes the guard, by an expression of it and NEW.
 
-        One statement serves them all, so the server plans once. That is several times as fast as
+        One statement serves hundreds, so the server plans once. That is several times as fast as
         a statement each, and the guard is still atomic.
         """
 
-        def send(some: Sequence[int]) -> Written:
+        def statement(some: Sequence[int]) -> dict[str, Any]:
             ids = list(keys[some[0] : some[-1] + 1])
             new = {"$literal": [RawBSONDocument(documents[at]) for at in some]}
             own = {"$arrayElemAt": [new, {"$indexOfArray": [{"$literal": ids}, "$_id"]}]}
             stage = {"$replaceWith": {"$let": {"vars": {"new": own}, "in": replacement}}}
-            statement = {"q": {"_id": {"$in": ids}, **guard}, "u": [stage], "multi": True}
-            written = self._command("update", updates=[statement])
+            return {"q": {"_id": {"$in": ids}, **guard}, "u": [stage], "multi": True}
+
+        def send(some: Sequence[int]) -> Written:
+            starts = range(0, len(some), _KEYS_A_STATEMENT)
+            statements = [statement(some[at : at + _KEYS_A_STATEMENT]) for at in starts]
+            written = self._command("update", updates=statements)
             if written.refusals and len(some) > 1:  # It stopped there, and does not say where.
                 raise OperationFailure(written.refusals[0]["errmsg"])
             return written

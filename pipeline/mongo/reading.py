@@ -20,7 +20,7 @@ from pymongo.read_concern import ReadConcern
 from pipeline.core.errors import InputError, UsageError, suggestion
 from pipeline.definition.spec import JobInfo
 from pipeline.mongo.client import Db, as_fatal, brief, is_outage, primary
-from pipeline.mongo.documents import BOOKKEEPING, added_by, beyond, marks_in
+from pipeline.mongo.documents import BOOKKEEPING, MERGED_FIELDS, added_by, beyond
 from pipeline.mongo.filters import as_refusal, parse_filter
 from pipeline.mongo.progress import listing, uuid_in
 from pipeline.protocol.orders import Id, Inspected, Query
@@ -76,11 +76,16 @@ def projection(query: Query) -> dict[str, int] | None:
 
 
 def take_bookkeeping(document: dict[str, Any], job: str, in_place: bool) -> dict[str, Any]:
-    """Make the document a record. Returns the jobs' marks."""
-    marks = marks_in(document)
-    document.pop(BOOKKEEPING, None)
-    for name in added_by(marks[job]) if in_place and job in marks else ():
-        document.pop(name, None)
+    """Make the document a record. Returns what its bookkeeping held."""
+    if type(marks := document.pop(BOOKKEEPING, None)) is not dict:
+        return {}
+    if (
+        in_place
+        and type(mark := marks.get(job)) is dict
+        and not document.keys().isdisjoint(mark.get(MERGED_FIELDS, ()))
+    ):
+        for name in added_by(mark):
+            document.pop(name, None)
     return marks
 
 

@@ -57,11 +57,7 @@ class Encoder:
             data = bson.encode({"": documents}, False, self._options)
         except Exception:
             return None
-        encoded, end = [], _FIRST_MEMBER
-        for _ in documents:
-            start = data.index(0, end) + 1  # After the member's type and number.
-            end = start + _length_at(data, start)[0]
-            encoded.append(data[start:end])
+        encoded = members_of(data, len(documents))
         return encoded if max(map(len, encoded), default=0) <= DOCUMENT_BYTES else None
 
     def storable(self, value: Any) -> Any:
@@ -134,6 +130,16 @@ class Encoder:
                 f"Cannot store the field {path!r}: MongoDB has no type for "
                 f"{type(value).__name__}. Convert it to a list, a dict, a number or a string."
             )
+
+
+def members_of(data: bytes, count: int) -> list[bytes]:
+    """Each document in the BSON of {"": [...]}."""
+    members, end = [], _FIRST_MEMBER
+    for _ in range(count):
+        start = data.index(0, end) + 1  # After the member's type and number.
+        end = start + _length_at(data, start)[0]
+        members.append(data[start:end])
+    return members
 
 
 def _holds_missing(value: Any) -> bool:
