@@ -11,6 +11,7 @@ import mmap
 import os
 import pickle
 import sys
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any
 
@@ -59,12 +60,8 @@ class Opened:
     """A chunk, and the mappings that its arrays point into."""
 
     def __init__(self, descriptor: int, payload: Payload) -> None:
-        ends: dict[int, int] = {}
-        for offset, length in payload.buffers:
-            slab = offset // SLAB_BYTES
-            ends[slab] = max(ends.get(slab, 0), offset % SLAB_BYTES + length)
         self.mappings: dict[int, _Mapping] = {}
-        for slab, end in ends.items():
+        for slab, end in _ends(payload.buffers).items():
             idle = _idle.pop((descriptor, slab), None)
             fits = idle is not None and end <= len(idle.memory)
             self.mappings[slab] = idle if idle and fits else _Mapping(descriptor, slab, end)
@@ -178,6 +175,29 @@ _for_writing = lru_cache(_MOST_IDLE_MAPPINGS)(_Writable)
 
 def put(descriptor: int, slab: int, value: Any) -> Payload:
     return Packer(descriptor, slab).put(value)
+
+
+def views(descriptor: int, extents: list[tuple[int, int]]) -> list[memoryview]:
+    """They are valid for as long as their slabs are held."""
+    flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
+    slabs = {
+        slab: memoryview(
+            mmap.mmap(descriptor, end, flags, mmap.PROT_READ, offset=slab * SLAB_BYTES)
+        )
+        for slab, end in _ends(extents).items()
+    }
+    return [
+        slabs[offset // SLAB_BYTES][offset % SLAB_BYTES :][:length] for offset, length in extents
+    ]
+
+
+def _ends(extents: Iterable[tuple[int, int]]) -> dict[int, int]:
+    """How far they reach in each slab."""
+    ends: dict[int, int] = {}
+    for offset, length in extents:
+        slab = offset // SLAB_BYTES
+        ends[slab] = max(ends.get(slab, 0), offset % SLAB_BYTES + length)
+    return ends
 
 
 def put_pieces(descriptor: int, slab: int, pieces: list[bytes]) -> Payload:

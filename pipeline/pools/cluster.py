@@ -7,7 +7,7 @@ import contextlib
 import logging
 import os
 import time
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ from pipeline.host.gpus import Inventory
 from pipeline.host.limits import Limit, usable_cores
 from pipeline.pools.local import LocalPool
 from pipeline.pools.pool import Handle
-from pipeline.pools.relay import Relay, Stop, fetched, shipped
+from pipeline.pools.relay import Relay, Stop, fetched, shipped, stored
 from pipeline.pools.resources import Resources, memory_limit
 from pipeline.protocol.messages import (
     Device,
@@ -31,7 +31,6 @@ from pipeline.protocol.messages import (
     Instruction,
     Parcel,
     Processed,
-    Ready,
     Role,
     Task,
     Vanished,
@@ -39,7 +38,6 @@ from pipeline.protocol.messages import (
 from pipeline.protocol.stages import Stage
 from pipeline.records.chunk import Chunk
 
-_IDLE_CALL_SECONDS = 2.0
 _SHIPPED_BYTES = 64 * 2**20
 _SLIVER = 0.01  # Of a core.
 
@@ -47,13 +45,13 @@ _SLIVER = 0.01  # Of a core.
 class _Remote:
     """A worker in an actor. The actor outlives it, as it owns the chunks that the worker made."""
 
-    def __init__(self, actor: Any, role: Role) -> None:
+    def __init__(self, actor: Any, telling: Any, role: Role) -> None:
         self.actor, self.role = actor, role
         self.outbox: list[Instruction | Role | Stop] = [role]
-        self.calls: deque[Any] = deque()
-        self.called_at = 0.0
+        self.telling = telling  # One at a time, which keeps the messages in order.
+        self.listening: Any = None
         self.tasks: set[int] = set()
-        self.ready = self.answered = self.stopping = False
+        self.answered = self.stopping = False
 
 
 class RayPool:
@@ -95,7 +93,8 @@ class RayPool:
         if role.stage is Stage.INPUT:
             return self._local.start(role)
         spare = self._spare[_kind(role)]
-        self._workers.append(_Remote(spare.pop() if spare else self._new_actor(role), role))
+        actor, telling = spare.pop() if spare else (self._new_actor(role), None)
+        self._workers.append(_Remote(actor, telling, role))
         return self._workers[-1]
 
     def send(self, worker: Handle, message: Instruction) -> None:
@@ -118,7 +117,7 @@ class RayPool:
             self._unheard.append((worker, Died("innocent", "")))
 
     def hold(self, chunk: Chunk) -> Parcel:
-        return ray.put(self._local.pack(self._local.hold(chunk)))
+        return stored(self._local, self._local.hold(chunk))
 
     def open(self, parcel: Parcel) -> Chunk | None:
         pieces = fetched(parcel)
@@ -164,7 +163,7 @@ class RayPool:
     def _end_spare_actors(self) -> None:
         """They still reserve their cores and GPUs."""
         while self._spare:
-            for actor in self._spare.popitem()[1]:
+            for actor, _ in self._spare.popitem()[1]:
                 ray.kill(actor)
 
     def _connect(self) -> None:
@@ -196,6 +195,7 @@ class RayPool:
             "num_cpus": self._cores_to_reserve() if stage is Stage.PREPROCESS else 0,
             "num_gpus": int(on_gpu),
             "scheduling_strategy": "SPREAD",
+            "max_concurrency": 2,
         }
         return ray.remote(Relay).options(**options).remote(self._modules)
 
@@ -207,37 +207,42 @@ class RayPool:
         return _SLIVER if ray.available_resources().get("CPU", 0) >= _SLIVER else 0
 
     def _call(self, worker: _Remote) -> None:
-        expecting = bool(worker.tasks) or not worker.ready or worker.stopping
-        due = expecting or time.monotonic() - worker.called_at > _IDLE_CALL_SECONDS
-        if worker.outbox or (due and not worker.calls):
-            call = worker.actor.exchange.remote(worker.outbox, expecting).future()
-            call.add_done_callback(self._awaken)
-            worker.calls.append(call)
-            worker.outbox, worker.called_at = [], time.monotonic()
+        if worker.outbox and not worker.telling:
+            worker.telling, worker.outbox = (
+                self._future(worker.actor.tell.remote(worker.outbox)),
+                [],
+            )
+        worker.listening = worker.listening or self._future(worker.actor.listen.remote())
+
+    def _future(self, call: Any) -> Any:
+        future = call.future()
+        future.add_done_callback(self._awaken)
+        return future
 
     def _awaken(self, _: object) -> None:
         with contextlib.suppress(OSError, ValueError):
             os.write(self._wake, b"!")
 
     def _answers(self, worker: _Remote) -> Iterator[Event]:
-        while worker.calls and worker.calls[0].done():
-            try:
-                messages = worker.calls.popleft().result()
-                worker.answered = True
-            except ray.exceptions.RayTaskError as error:
-                raise CannotFinish(f"A Ray worker failed: {error}") from None
-            except ray.exceptions.RayError as error:
-                messages = [_lost_actor(worker, error)]
-            for message in messages:
-                worker.ready = worker.ready or isinstance(message, Ready)
-                if isinstance(message, Processed | Vanished):
-                    worker.tasks.discard(message.task)
-                yield message
-                if isinstance(message, Died):
-                    self._workers.remove(worker)
-                    if worker.answered:
-                        self._spare[_kind(worker.role)].append(worker.actor)
-                    return
+        messages: list[Event] = []
+        try:
+            if worker.listening and worker.listening.done():
+                messages, worker.listening, worker.answered = worker.listening.result(), None, True
+            if worker.telling and worker.telling.done():
+                _, worker.telling, worker.answered = worker.telling.result(), None, True
+        except ray.exceptions.RayTaskError as error:
+            raise CannotFinish(f"A Ray worker failed: {error}") from None
+        except ray.exceptions.RayError as error:
+            messages.append(_lost_actor(worker, error))
+        for message in messages:
+            if isinstance(message, Processed | Vanished):
+                worker.tasks.discard(message.task)
+            yield message
+            if isinstance(message, Died):
+                self._workers.remove(worker)
+                if worker.answered:
+                    self._spare[_kind(worker.role)].append((worker.actor, worker.telling))
+                return
 
 
 def _lost_actor(worker: _Remote, error: Exception) -> Died:

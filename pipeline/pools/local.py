@@ -170,11 +170,10 @@ class LocalPool:
         chunk: Chunk = arena.Opened(self._slabs.descriptor, parcel.payload).value
         return chunk
 
-    def pack(self, held: Parcel) -> list[bytes]:
+    def pack(self, held: Parcel) -> list[memoryview]:
         """A chunk's bytes, to go to another host: its pickle and then its arrays."""
         assert isinstance(held, Held)
-        extents = held.payload.pickle, *held.payload.buffers
-        return [arena.read(self._slabs.descriptor, *extent) for extent in extents]
+        return arena.views(self._slabs.descriptor, [held.payload.pickle, *held.payload.buffers])
 
     def unpack(self, pieces: list[bytes]) -> Held:
         lease = self._slabs.lease(None)

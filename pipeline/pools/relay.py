@@ -1,9 +1,15 @@
 """The Ray actor. It runs one of the local engine's own workers, so both engines share all the
 stage code, and a crash or a hang is traced to its record in the same way."""
 
+import os
 import tempfile
+import threading
+import time
+from math import inf
+from multiprocessing import connection
 from pathlib import Path
 
+import numpy
 import ray
 from msgspec import Struct
 from msgspec.structs import replace
@@ -26,17 +32,22 @@ from pipeline.protocol.messages import (
     Vanished,
 )
 
-_WAIT_SECONDS = 0.02  # The supervisor's next call may be waiting behind this one.
+_QUIET_SECONDS = 2.0
 
 
 class Stop(Struct):
     gently: bool
 
 
+def stored(pool: LocalPool, held: Parcel) -> Parcel:
+    """Ray copies arrays straight into its store, and hands out views of them."""
+    return ray.put([numpy.frombuffer(piece, "u1") for piece in pool.pack(held)])
+
+
 def shipped(pool: LocalPool, event: Event) -> Event:
     """The event, with its chunk where every node can get it."""
     if isinstance(event, Processed) and event.passed:
-        parcel = ray.put(pool.pack(event.passed.parcel))
+        parcel = stored(pool, event.passed.parcel)
         return replace(event, passed=replace(event.passed, parcel=parcel))
     return event
 
@@ -49,6 +60,8 @@ def fetched(parcel: Parcel) -> list[bytes] | None:
 
 
 class Relay:
+    """It has two threads: at most one `tell` and one `listen` are under way at once."""
+
     def __init__(self, modules: dict[str, bytes]) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="pipeline-job-")
         for name, source in modules.items():
@@ -58,23 +71,41 @@ class Relay:
         self._pool: LocalPool | None = None
         self._child: Child | None = None
         self._last_input: tuple[Parcel, Parcel] = None, None
+        self._is_unborn = False  # Its role had no worker, so only a Stop can bring its death.
+        self._unheard: list[Event] = []
+        self._lock, self._told = threading.Lock(), os.eventfd(0)
 
-    def exchange(self, messages: list[Instruction | Role | Stop], wait: bool) -> list[Event]:
-        """Pass messages to the worker, and return those that it has sent."""
-        answers = [answer for message in messages if (answer := self._pass_on(message))]
-        assert self._pool is not None
-        for _, message in self._pool.poll(_WAIT_SECONDS if wait and not messages else 0):
-            if isinstance(message, Died):
-                self._child = None
-            if wait or not isinstance(message, Usage) or message.bloated:
-                answers.append(shipped(self._pool, message))
-        return answers
+    def tell(self, messages: list[Instruction | Role | Stop]) -> None:
+        with self._lock:
+            self._unheard += filter(None, map(self._pass_on, messages))
+        os.eventfd_write(self._told, 1)
+
+    def listen(self) -> list[Event]:
+        """What the worker has sent, as soon as that is more than its usage."""
+        deadline, usage = time.monotonic() + _QUIET_SECONDS, list[Event]()
+        while True:
+            with self._lock:
+                pool, events, self._unheard = self._pool, self._unheard, []
+                for _, event in pool.poll() if pool else ():
+                    self._child = None if isinstance(event, Died) else self._child
+                    if isinstance(event, Usage) and not event.bloated:
+                        usage = [event]
+                    elif pool:
+                        events.append(shipped(pool, event))
+                seconds = min(deadline - time.monotonic(), pool.before_wait() if pool else inf)
+            if events or seconds <= 0:
+                return usage + events
+            watched = [self._told, *(pool.descriptors() if pool else ())]
+            if self._told in connection.wait(watched, seconds):
+                os.eventfd_read(self._told)
 
     def _pass_on(self, message: Instruction | Role | Stop) -> Event | None:
         if isinstance(message, Role):
-            return self._start(message)
+            self._is_unborn = (unusable := self._start(message)) is not None
+            return unusable
         if self._pool is None or self._child is None:
-            return Died("innocent", "") if isinstance(message, Stop) else None
+            is_unborn = self._is_unborn and isinstance(message, Stop)
+            return Died("innocent", "") if is_unborn else None
         if isinstance(message, Stop):
             self._pool.stop(self._child, message.gently)
             return None
