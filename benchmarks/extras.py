@@ -3,11 +3,12 @@
 import json
 import statistics
 import sys
+import time
 from collections import defaultdict
 
 from benchmarks import servers
 from benchmarks.arena import DATABASE, PRODUCT_COMMAND, job_flags
-from benchmarks.measure import CpuTimes, RunFailed, measure
+from benchmarks.measure import CpuTimes, Measurement, RunFailed, measure
 from benchmarks.records import RECORD_COUNTS
 from benchmarks.tuning import settings_for
 
@@ -55,6 +56,14 @@ def measure_ratios(arena, rounds):
             raise RunFailed(f"the rerun did not skip every record: {measurement.output}")
         return measurement
 
+    def until_first_call(lines):
+        arena.clear()
+        command = [*PRODUCT_COMMAND, "run", arena.input_file("light", lines), *job_flags("first")]
+        command += ["--uri", servers.mongo_uri(arena.mongo_port), "--database", DATABASE]
+        started = time.perf_counter()
+        with servers.running([*command, "--state-dir", arena.state_dir], "infer was called"):
+            return Measurement(time.perf_counter() - started, "")
+
     def through_proxy(round_trip_seconds):
         with servers.delay_proxy(arena.mongo_port, round_trip_seconds) as port:
             return arena.run("pipeline", "balanced", balanced, port=port)
@@ -80,6 +89,12 @@ def measure_ratios(arena, rounds):
             "unchanged rerun with 3 parts a record / with none",
             lambda: rerun_with(3),
             lambda: rerun_with(0),
+            rounds,
+        ),
+        _ratio(
+            "first call of infer with 2,000,000 lines / with 2,000",
+            lambda: until_first_call(2_000_000),
+            lambda: until_first_call(2_000),
             rounds,
         ),
         _ratio(

@@ -71,7 +71,10 @@ def running(command, ready, environment=None):
             wait_until(process, lambda: ready in process.said())
             yield process
         finally:
-            for each in [*process.children(recursive=True), process]:
+            started = []
+            with suppress(psutil.NoSuchProcess):
+                started = [*process.children(recursive=True), process]
+            for each in started:
                 with suppress(psutil.NoSuchProcess):
                     each.kill()
             process.wait()
