@@ -57,7 +57,8 @@ def test_once_it_is_quiet_the_results_are_those_of_a_fresh_run(project, mode, in
         writer.start()
         plan, dealt = list(Counter(FAULTS).elements()), Counter()
         for fault in chance.sample(plan, len(plan)):
-            seen = len(project.notes("inferred"))
+            seen, written = len(project.notes("inferred")), writer.writes
+            sync.wait_until(lambda written=written: writer.writes > written + 30)
             sync.wait_until(lambda seen=seen: len(project.notes("inferred")) > seen + 40)
             if fault == "primary":
                 server.kill()
