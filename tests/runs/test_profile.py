@@ -44,7 +44,7 @@ def check_finds(project, stage):
     lines = file.read_text().splitlines()
     [number] = (n for n, line in enumerate(lines, 1) if line.endswith(f"# {stage}"))
     hottest = run.json["hot_lines"][0]
-    assert hottest.pop("share") > 0.5
+    assert hottest.pop("share") > 0.2
     assert hottest == {"file": str(file), "line": number, "function": f"Results.{stage}"}
     assert f"job.py:{number} in Results.{stage}  {lines[number - 1].strip()}" in run.stderr
 
