@@ -1,7 +1,7 @@
 """Cuts batches by padded cost, with like lengths together."""
 
 from collections import deque
-from itertools import repeat, starmap
+from itertools import repeat, starmap, takewhile
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -36,6 +36,7 @@ class Window:
         self._sorted: list[Entry] = []  # Longest first.
         self._taken = 0
         self._carried_until = -1.0
+        self.keeps_chunks_apart = False  # Where they are about as large as a batch.
 
     def __len__(self) -> int:
         return len(self._arrived) + len(self._sorted) - self._taken
@@ -54,6 +55,8 @@ class Window:
             left = len(self._sorted) - self._taken
             room = budget if by_count or not left else budget // self._sorted[self._taken][0]
             room = max(1, room)
+            if self.keeps_chunks_apart and left and (own := self._of_first_chunk(room)) < room:
+                return self._cut(own, full=False)
             if left >= room:
                 return self._cut(room, full=True)
             if self._arrived and not (left and self._overdue() and not by_count):
@@ -63,6 +66,13 @@ class Window:
             else:
                 break
         return None
+
+    def _of_first_chunk(self, room: int) -> int:
+        """How many of the next entries share a chunk, or `room` if that chunk is small."""
+        entries = self._sorted[self._taken : self._taken + room]
+        own = list(takewhile(lambda entry: entry[2] is entries[0][2], entries))
+        has_ended = len(own) < len(entries)
+        return len(own) if has_ended and 2 * (own[-1][3] + 1) >= room else room
 
     def _overdue(self) -> bool:
         # The shortest items end each generation, and could be carried over again and again.

@@ -1,11 +1,14 @@
 """A batch's results as one dict, with a column for each field."""
 
+import threading
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from pipeline.core.errors import BadRecord
 
 Columns = dict[str, Any]  # Lists, arrays or tensors, of one length.
+# By `stack`, in this process. It can only where a batch lies within one chunk.
+has_spared_a_copy = threading.Event()
 
 
 def checked_columns(returned: Mapping[str, Any], count: int) -> Columns:

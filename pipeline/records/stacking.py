@@ -7,8 +7,10 @@ import numpy
 from numpy.lib.stride_tricks import as_strided
 
 from pipeline.core.errors import suggestion
+from pipeline.records.columns import has_spared_a_copy
 
 _SMALLEST_WORTH_A_VIEW = 2**12
+_WORTH_A_SHORTER_BATCH = 2**22
 
 
 def stack(
@@ -30,6 +32,8 @@ def stack(
     shape = _shape_of(arrays, field, pad)
     if device is None:
         view = _side_by_side(arrays)
+        if view is not None and view.nbytes >= _WORTH_A_SHORTER_BATCH:
+            has_spared_a_copy.set()
         return _filled(numpy.empty, arrays, shape, pad) if view is None else view
 
     import torch

@@ -21,7 +21,7 @@ from pipeline.policy.blame import split
 from pipeline.policy.turns import Turns
 from pipeline.protocol.messages import Cores, Credit, Drain, Instruction, Poisoned, Task
 from pipeline.protocol.stages import Priority
-from pipeline.records.columns import checked_columns
+from pipeline.records.columns import checked_columns, has_spared_a_copy
 from pipeline.workers.assignment import Assignment
 from pipeline.workers.attempts import Attempts, is_no_records_fault, one_each
 from pipeline.workers.context import Context, Handler
@@ -185,6 +185,7 @@ class Infer(Handler):
         if in_turn and self._running and turns.patience(now):
             return None, None  # It would only wait for the lock, and a call behind it.
         asked, by_count = pace.budget, bool(pace.fixed_items)
+        window.keeps_chunks_apart = has_spared_a_copy.is_set() and not (by_count or pace.is_mixed)
         budget = asked if by_count else turns.budget(priority, asked, now)
         at_once = priority is not Priority.BULK or len(window) < len(turns)
         batch, wait = window.take(budget, pace.span, self._draining or at_once, by_count), None

@@ -20,7 +20,7 @@ class Pace:
     def __init__(self, role: Role, one_at_a_time: bool, now: float) -> None:
         device = role.settings.device
         self._role, self._on_gpu = role, bool(role.device and role.device.uuid)
-        self._mixed = "length" in role.info.hooks
+        self.is_mixed = "length" in role.info.hooks
         self.one_at_a_time = one_at_a_time
         self._set_items = device.batch_size if isinstance(device.batch_size, int) else 0
         self._fixed_streams = device.streams if isinstance(device.streams, int) else 0
@@ -66,7 +66,7 @@ class Pace:
 
     @property
     def span(self) -> int:
-        return batching.sorting_span(self._planned_items, self._rate, self._mixed)
+        return batching.sorting_span(self._planned_items, self._rate, self.is_mixed)
 
     @property
     def appetite(self) -> int:
@@ -112,7 +112,7 @@ class Pace:
         return bool(self._budget and policy.is_tight(self._budget, self._memory_ceiling))
 
     def arrived(self, entries: list[Entry]) -> None:
-        if self._mixed:
+        if self.is_mixed:
             mean = Batch(entries).real / len(entries)
             weight = len(entries) / (len(entries) + 64) if self._budget else 1.0
             self._mean_length += weight * (mean - self._mean_length)

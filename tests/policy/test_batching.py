@@ -1,6 +1,7 @@
 import itertools
 from random import Random
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -76,3 +77,12 @@ def test_a_consumer_asks_for_enough_to_fill_every_lane(batch_items, rate, mixed,
     span = sorting_span(batch_items, rate, mixed)
     assert round(batch_items) <= span <= 48 * batch_items + 1
     assert appetite(batch_items, span, lanes, rate) >= span + lanes * batch_items
+
+
+@pytest.mark.parametrize(("size", "cut"), [(41, [32, 9, 32, 9]), (5, [10])])
+def test_large_chunks_can_be_kept_apart_and_small_ones_are_still_joined(size, cut):
+    window = Window()
+    window.keeps_chunks_apart = True
+    for chunk in (object(), object()):
+        window.add([(1, 0.0, chunk, at) for at in range(size)])
+    assert [len(each.entries) for each in iter(lambda: window.take(32, 32, True), None)] == cut
