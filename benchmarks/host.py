@@ -43,6 +43,8 @@ def cpu_seconds(arena, count):
     seconds = Counter({"mongod": sum(mongod.cpu_times()[:2]) - before})
     for title, own in watcher.by_process.values():
         seconds[title.removeprefix("pipeline: ") if "pipeline: " in title else "supervisor"] += own
+    # Importing torch varies by more than all the records cost.
+    seconds["infer"] -= float(gpus.with_name("loading").read_text())
     assert arena.db[RESULTS].count_documents({"embedding": {"$type": "binData"}}) == count
     return seconds
 

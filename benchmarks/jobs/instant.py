@@ -1,3 +1,7 @@
+import os
+import time
+from pathlib import Path
+
 import fake_cuda  # noqa: F401
 import torch
 
@@ -16,3 +20,4 @@ class Instant(Embed):
     def load_model(self, device):
         vectors = torch.rand(2**16, WIDTH)
         self._network = lambda tokens: vectors[: len(tokens)]
+        Path(os.environ["FAKE_GPUS"]).with_name("loading").write_text(str(time.process_time()))

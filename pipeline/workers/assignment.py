@@ -4,7 +4,7 @@ import operator
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
-from itertools import accumulate, chain, count, repeat
+from itertools import accumulate, chain, repeat
 from typing import Any
 
 from msgspec.structs import replace
@@ -89,9 +89,13 @@ class Assignment:
     def take(self, positions: Sequence[int]) -> list[Any]:
         """The items as they arrived, whatever an earlier attempt did to them."""
         items = self.items
-        taken = [items[at] for at in positions]
-        for at in positions:
-            items[at] = _TAKEN
+        if isinstance(positions, range):
+            own = slice(positions.start, positions.stop)
+            taken, items[own] = items[own], [_TAKEN] * len(positions)
+        else:
+            taken = [items[at] for at in positions]
+            for at in positions:
+                items[at] = _TAKEN
         if any(map(operator.is_, taken, repeat(_TAKEN))):
             with self._lock:
                 if self._spare is None:
@@ -113,7 +117,7 @@ class Assignment:
         with self._lock:
             first, self._table_rows = self._table_rows, self._table_rows + len(positions)
             self._table.append(columns)
-        self._place(positions, count(first))
+        self._place(positions, list(range(first, first + len(positions))))
 
     def encode_columns(self) -> None:
         """In the write stage: make every item what its sink writes."""

@@ -9,8 +9,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from functools import partial
-from itertools import chain, groupby, repeat
-from operator import itemgetter
+from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 from pipeline.core.errors import describe, user_traceback
@@ -25,12 +24,14 @@ from pipeline.records.columns import checked_columns, has_spared_a_copy
 from pipeline.workers.assignment import Assignment
 from pipeline.workers.attempts import Attempts, is_no_records_fault, one_each
 from pipeline.workers.context import Context, Handler
+from pipeline.workers.entries import assignment_of, fail_entry, hand_back, runs_of
 from pipeline.workers.model import Model
 from pipeline.workers.pace import Pace
 from pipeline.workers.runtimes import faults
 
 _REPORT_SECONDS = 0.25
-_assignment_of, _position_of = itemgetter(2), itemgetter(3)
+# The built-in networks pad nothing, so such a chunk can stay in order, and be handled in slices.
+_ENOUGH_FOR_A_MEAN = 1024
 
 
 class Turn(NamedTuple):
@@ -47,15 +48,6 @@ class Fault(NamedTuple):
     error: str
     traceback: str
     out_of_memory: bool
-
-
-def _runs(entries: Sequence[Entry]) -> list[tuple[Assignment, list[int]]]:
-    runs = groupby(entries, _assignment_of)
-    return [(owner, list(map(_position_of, run))) for owner, run in runs]
-
-
-def _fail(entry: Entry, error: BaseException) -> None:
-    _assignment_of(entry).fail(_position_of(entry), error)
 
 
 class Infer(Handler):
@@ -111,6 +103,8 @@ class Infer(Handler):
         now, count = time.monotonic(), len(assignment.items)
         if self.info.lean:
             sizes = self.job._lengths(assignment.items)
+            if self._model.on_gpu and count >= _ENOUGH_FOR_A_MEAN:
+                sizes = [-(-sum(sizes) // count)] * count
             entries = list(zip(sizes, repeat(now), repeat(assignment), range(count)))
         elif "length" in self.info.hooks:
             lengths = (self._length(assignment, position) for position in range(count))
@@ -244,7 +238,7 @@ class Infer(Handler):
         """Returns the assignments that are complete."""
         complete = []
         with self._changed:
-            for assignment, count in Counter(map(_assignment_of, ended)).items():
+            for assignment, count in Counter(map(assignment_of, ended)).items():
                 assignment.left -= count
                 if not assignment.left:
                     complete.append(assignment)
@@ -270,7 +264,7 @@ class Infer(Handler):
         """The fault, the seconds, and the entries that must run again through no fault."""
         runtime, slot = self._model.runtime, self.context.board.slot
         in_turn = not self.info.thread_safe
-        runs, again = _runs(entries), list[Entry]()
+        runs, again = runs_of(entries), list[Entry]()
         returned: Any
         try:
             with self._one_call:
@@ -280,8 +274,8 @@ class Infer(Handler):
                 runtime.before_infer(in_turn)
                 try:
                     if joiner := self._attempts.joiner:
-                        entries, returned, again = sort_out(entries, joiner.run(items), _fail)
-                        runs = runs if len(entries) == len(items) else _runs(entries)
+                        entries, returned, again = sort_out(entries, joiner.run(items), fail_entry)
+                        runs = runs if len(entries) == len(items) else runs_of(entries)
                     else:
                         returned = self._infer(items)
                     if in_columns := isinstance(returned, Mapping):
@@ -294,7 +288,7 @@ class Infer(Handler):
                 except BaseException:
                     runtime.settle()
                     raise
-            _hand_back(runs, fetch(), in_columns)
+            hand_back(runs, fetch(), in_columns)
         except BaseException as error:
             self._exit_if_poisoned(error)
             if fatal := as_fatal(error):
@@ -379,15 +373,3 @@ class Infer(Handler):
                 choices=pace.choices if due else last.choices,
             )
             self.context.channel.send(self._reported)
-
-
-def _hand_back(
-    runs: list[tuple[Assignment, list[int]]], fetched: list[Any], in_columns: bool
-) -> None:
-    start = 0
-    for owner, run in runs:
-        own = slice(start, start := start + len(run))
-        if in_columns:
-            owner.keep_columns(run, {name: column[own] for name, column in fetched[0].items()})
-        else:
-            owner.keep(run, fetched[own])

@@ -14,6 +14,7 @@ from pipeline.protocol.messages import Choice, Role
 _PERIOD_SECONDS = 0.4
 _STALE_SECONDS = 1.5
 _UNBATCHED_ITEMS = 8
+_LEAN_SPAN = 4096  # The built-in networks sort within a batch, so more would only hold memory.
 
 
 class Pace:
@@ -66,7 +67,8 @@ class Pace:
 
     @property
     def span(self) -> int:
-        return batching.sorting_span(self._planned_items, self._rate, self.is_mixed)
+        span = batching.sorting_span(items := self._planned_items, self._rate, self.is_mixed)
+        return min(span, max(round(items), _LEAN_SPAN)) if self._role.info.lean else span
 
     @property
     def appetite(self) -> int:
