@@ -32,7 +32,7 @@ class Sifted:
         self._order, self._info = order, info
         self._records: list[Any] = []
         self.index = staging.Index([], [], {}, [] if order.query.in_place else None)
-        self.unchanged = 0
+        self.unchanged = page.sieved
         self.own_fields: set[str] = set()
         self._shared: dict[Stored, Stored] = {}  # Equal ones are then pickled once.
         documents, name = page.documents, info.name
@@ -84,7 +84,7 @@ def read_documents(
     """Every record. `pages` gives the page after an `_id`, or the first."""
     after: list[Any] = []
     while True:
-        documents, errors, is_all = pages(after)
+        documents, errors, is_all, _ = pages(after)
         after = [each["_id"] for each in documents[-1:]]
         for at, document in enumerate(documents):
             take_bookkeeping(document, job, query.is_results)

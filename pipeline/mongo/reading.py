@@ -5,7 +5,7 @@ No cursor stays open between pages, so a pause, a failover or a lost cursor cost
 
 import contextlib
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import takewhile
 from typing import Any, NamedTuple
@@ -35,11 +35,16 @@ _length_at = struct.Struct("<i").unpack_from
 encoded = partial(bson.encode, codec_options=CODEC)
 decoded = partial(bson.decode, codec_options=CODEC)
 
+Sieve = Callable[
+    [bytes], tuple[bytes, int]
+]  # Takes documents out, never the last, and counts them.
+
 
 class Page(NamedTuple):
     documents: list[dict[str, Any]]
     errors: dict[int, str]  # Of those that hold little but their `_id`.
     is_all: bool
+    sieved: int = 0  # Documents that were read, and left out.
 
 
 def id_of(key: Any) -> Id:
@@ -107,15 +112,19 @@ def inspect(db: Db, query: Query, info: JobInfo) -> Inspected:
     )
 
 
-def page_after(db: Db, query: Query, after: list[Any], limit: int) -> Page:
-    return _page(db, query, beyond(after), limit)
+def page_after(
+    db: Db, query: Query, after: list[Any], limit: int, sieve: Sieve | None = None
+) -> Page:
+    return _page(db, query, beyond(after), limit, sieve)
 
 
 def page_of(db: Db, query: Query, keys: list[Any]) -> Page:
     return _page(db, query, {"_id": {"$in": keys}}, len(keys) + 1)
 
 
-def _page(db: Db, query: Query, which: dict[str, Any], limit: int) -> Page:
+def _page(
+    db: Db, query: Query, which: dict[str, Any], limit: int, sieve: Sieve | None = None
+) -> Page:
     """One reply of the server's, which is at most 16 MiB."""
     where = parse_filter(query.where or "{}")
     # What may yet be rolled back would leave a result with no record, and no change to tell of it.
@@ -139,12 +148,13 @@ def _page(db: Db, query: Query, which: dict[str, Any], limit: int) -> Page:
         raise as_refusal(error, where) or UsageError(
             f"MongoDB refuses to read {query.collection}: {brief(error)}. Check --fields."
         ) from None
+    data, sieved = sieve(data) if sieve and data else (data, 0)
     errors: dict[int, str] = {}
     try:
         documents = bson.decode_all(data, CODEC)
     except bson.errors.InvalidBSON:
         documents = list(_one_by_one(data, errors))
-    return Page(documents, errors, is_all=not is_cut and len(documents) < limit)
+    return Page(documents, errors, not is_cut and len(documents) + sieved < limit, sieved)
 
 
 def _one_by_one(data: bytes, errors: dict[int, str]) -> Iterator[dict[str, Any]]:

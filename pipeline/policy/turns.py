@@ -6,7 +6,7 @@ from pipeline.policy.batching import Batch, Window
 from pipeline.protocol.stages import Priority
 
 # How long a bulk batch may take while such work has been seen lately.
-_PATIENCE_SECONDS = {Priority.CALL: 0.075, Priority.CHANGE: 0.25}
+_PATIENCE_SECONDS = {Priority.CALL: 0.082, Priority.CHANGE: 0.25}
 _LATELY_SECONDS = 5.0
 _BULK_TO_URGENT = 8  # Or a model with a large cost for each batch would do nothing else.
 _OVERTAKEN_PATIENCES = 4  # So work that is overtaken keeps a fifth of the device.

@@ -12,10 +12,11 @@ from pipeline.inputs import staging
 from pipeline.inputs.documents import Sifted, gone_block, read_documents
 from pipeline.inputs.leftovers import Keys, not_among
 from pipeline.inputs.records import Numbered
+from pipeline.inputs.sieve import without_unchanged
 from pipeline.mongo import progress, reading
 from pipeline.mongo.changes import Stream
 from pipeline.mongo.extended_json import from_json
-from pipeline.mongo.reading import Page, id_of, keys_in
+from pipeline.mongo.reading import Page, Sieve, id_of, keys_in
 from pipeline.policy.chunking import MOST_RECORDS
 from pipeline.protocol import orders
 from pipeline.protocol.orders import Block, Query
@@ -47,7 +48,9 @@ class Collections:
     def fetch(self, order: orders.Fetch) -> orders.Fetched:
         query, gone = order.query, list[Any]()
         if order.ids is None:
-            page = self._page_after(query, keys_in([order.after or b""]), order.limit)
+            can_sieve = query.in_place and order.only_changed and query.fields is not None
+            sieve = partial(without_unchanged, self._info) if can_sieve else None
+            page = self._page_after(query, keys_in([order.after or b""]), order.limit, sieve)
             go_on = [] if page.is_all else [id_of(page.documents[-1]["_id"])]
         else:
             keys = keys_in([each for each in order.ids if each not in (order.busy or ())])
@@ -93,8 +96,11 @@ class Collections:
                 row, gone = row + len(keys), gone + len(keys) * are_results
         return orders.Swept(blocks, results, gone)
 
-    def _page_after(self, query: Query, after: list[Any], limit: int) -> Page:
-        return self._retrying(lambda: reading.page_after(self._database.own, query, after, limit))
+    def _page_after(
+        self, query: Query, after: list[Any], limit: int, sieve: Sieve | None = None
+    ) -> Page:
+        read = partial(reading.page_after, query=query, after=after, limit=limit, sieve=sieve)
+        return self._retrying(lambda: read(self._database.own))
 
     def _page_of(self, query: Query, keys: list[Any]) -> tuple[Page, list[Any]]:
         """With the keys that it lacks."""

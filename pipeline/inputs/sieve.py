@@ -1,0 +1,50 @@
+"""Tells from their bytes alone which in-place documents are unchanged, at a quarter of the cost.
+
+Most end with the same bookkeeping but for the fingerprint. If that is the hash of all the bytes
+before it, the result was made from this very record. Any other document is left to be decoded.
+"""
+
+import struct
+
+from bson.errors import InvalidBSON
+
+from pipeline.definition.spec import JobInfo
+from pipeline.mongo.documents import BOOKKEEPING, FINGERPRINT, FORMAT, VERSION, marks_in
+from pipeline.mongo.reading import decoded, encoded
+from pipeline.records.identity import DIGEST_BYTES, fingerprint
+
+_LENGTH = struct.Struct("<i")
+
+
+def without_unchanged(info: JobInfo, data: bytes) -> tuple[bytes, int]:
+    if not (usual := _usual_ending(info.name, data[: _LENGTH.unpack_from(data)[0]])):
+        return data, 0
+    (before, after), salt, hidden = usual, info.salt, info.hidden_state
+    ending_bytes = len(before) + DIGEST_BYTES + len(after)
+    left, start, count = [], 0, 0
+    while (end := start + _LENGTH.unpack_from(data, start)[0]) < len(data):
+        cut = end - ending_bytes
+        own = fingerprint(
+            b"%b%b%b\0" % (salt, _LENGTH.pack(cut - start + 1), data[start + 4 : cut])
+        )
+        own = fingerprint(hidden + own) if hidden else own
+        if cut > start and data[cut:end] == before + own + after:
+            count += 1
+        else:
+            left.append(data[start:end])
+        start = end
+    return b"".join([*left, data[start:]]), count
+
+
+def _usual_ending(job: str, first: bytes) -> tuple[bytes, bytes] | None:
+    """The bytes of its bookkeeping before the job's fingerprint, and from there to its end."""
+    try:
+        document = decoded(first)
+    except InvalidBSON:
+        return None
+    mark = marks_in(document).get(job, {})
+    own = mark.get(FINGERPRINT)
+    if mark.get(VERSION) != FORMAT or type(own) is not bytes or len(own) != DIGEST_BYTES:
+        return None
+    before, *after = encoded({BOOKKEEPING: document[BOOKKEEPING]})[4:].split(own)
+    return (before, after[0]) if len(after) == 1 else None
