@@ -17,7 +17,7 @@ from benchmarks.isolation import go_offline, locate_mongod
 from benchmarks.measure import PeakMemory, measure
 
 DOCUMENTS = 200_000
-FILES = 100_000
+FILES = 500_000  # A tenth of these fills the queues.
 CHANGES = 100_000
 LOOP_BATCHES = 1_000, 5_000, 20_000
 IDLE_SECONDS = 30
