@@ -16,6 +16,7 @@ import pytest
 import pipeline
 from tests.jobs.tiny import save_model, texts
 from tests.service.manager import gated
+from tests.support.project import ROOT
 
 TOKEN = "hunter2"
 VARIED = """
@@ -259,3 +260,12 @@ def test_the_openai_client_gets_the_vectors_that_a_sync_stores(service, project,
             client.embeddings.create(model="any", **wrong)
     with pytest.raises(openai.AuthenticationError):
         client.with_options(api_key="wrong").embeddings.create(model="any", input="tea")
+
+
+def test_the_manuals_web_application_works(service, project):
+    page = (ROOT / "docs/calls.md").read_text()
+    project.write("app.py", page.split("```python\n")[1].split("```")[0])
+    project.job("class Echo(Job):\n def preprocess(self, r): return {'embedding': [r['text']]}")
+    service.start()
+    script = "import app; print(*app.application({'QUERY_STRING': 'q=tea'}, print))"
+    assert project.python(script).stdout.endswith("""b'["tea"]'\n""")

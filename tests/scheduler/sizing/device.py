@@ -116,7 +116,9 @@ class Consumer:
         self.costs, self._random, self._noise, self._length = costs, random, noise, length
         free = int(costs.free_bytes) if costs.on_gpu else 0
         self.device = Device("simulated", "GPU-0" * costs.on_gpu, free, free)
-        info = SimpleNamespace(hooks={"length"} if length > 1 else set(), thread_safe=thread_safe)
+        info = SimpleNamespace(
+            hooks={"length"} if length > 1 else set(), lean=False, thread_safe=thread_safe
+        )
         start = first_batch(Settings(), self.device).value
         role = Role("infer", Settings(), None, info, True, self.device, cores, start)
         self.pace = Pace(role, one_at_a_time=False, now=0.0)
