@@ -22,17 +22,17 @@ _INTERVAL_SECONDS = 0.04  # On average. It varies, so as not to fall in step wit
 _SEND_SECONDS = 0.1  # What the end of a run may lose.
 # We must take the GIL, or we would see only the lines that give it up, as a read does.
 _SWITCH_SECONDS = 0.0002
+_MOMENT_SECONDS = 0.004
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _WORKERS, _BUILT_IN_JOBS = (f"{_PACKAGE}{name}{os.sep}" for name in ("workers", "jobs"))
 _LIBRARIES = sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()
 
 
 def sample_forever(context: Context) -> None:
-    sys.setswitchinterval(_SWITCH_SECONDS)
     chance, lines, total = random.Random(), defaultdict[Line, float](float), 0.0
     sent_at = before = time.monotonic()
     while True:
-        time.sleep(chance.uniform(0.5, 1.5) * _INTERVAL_SECONDS)
+        _sleep_until_a_sample(chance)
         now = time.monotonic()
         # A long call that holds the GIL delays the sample until its end, and gets all that time.
         for line in _current_lines(context):
@@ -43,6 +43,17 @@ def sample_forever(context: Context) -> None:
         if total and now - sent_at > _SEND_SECONDS:
             context.channel.send(Sampled(total, dict(lines)))
             lines, total, sent_at = defaultdict(float), 0.0, now
+
+
+def _sleep_until_a_sample(chance: random.Random) -> None:
+    """Quick switches would slow the job's own threads, so they last only for a moment."""
+    due = time.monotonic() + (seconds := chance.uniform(0.5, 1.5) * _INTERVAL_SECONDS)
+    time.sleep(seconds)
+    if time.monotonic() - due < _INTERVAL_SECONDS / 2:  # Or a long call has just ended.
+        usual = sys.getswitchinterval()
+        sys.setswitchinterval(_SWITCH_SECONDS)
+        time.sleep(chance.uniform(0, _MOMENT_SECONDS))
+        sys.setswitchinterval(usual)
 
 
 def _current_lines(context: Context) -> list[Line | None]:
