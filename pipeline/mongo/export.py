@@ -12,10 +12,10 @@ from pymongo.errors import CursorNotFound, PyMongoError
 
 from pipeline.core.errors import CannotFinish, UsageError
 from pipeline.core.settings import MongoSettings
-from pipeline.mongo.client import as_fatal, brief, connect
+from pipeline.mongo.client import connect
 from pipeline.mongo.documents import BOOKKEEPING, results_of
 from pipeline.mongo.extended_json import as_json
-from pipeline.mongo.filters import as_refusal
+from pipeline.mongo.filters import as_failed_read
 from pipeline.records.identity import comparable
 
 Document = dict[str, Any]
@@ -44,9 +44,7 @@ def exported(
             "again, with --to FILE."
         ) from None
     except PyMongoError as error:
-        remedy = "Check that it is running, and mongo.uri."
-        unreadable = CannotFinish(f"Cannot read from MongoDB: {brief(error)}. {remedy}")
-        raise as_fatal(error) or as_refusal(error, where) or unreadable from None
+        raise as_failed_read(error, where) from None
     finally:
         db.client.close()
 

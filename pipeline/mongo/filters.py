@@ -8,9 +8,9 @@ from typing import Any
 import bson
 from bson import json_util
 from bson.errors import BSONError
-from pymongo.errors import OperationFailure
+from pymongo.errors import OperationFailure, PyMongoError
 
-from pipeline.core.errors import UsageError
+from pipeline.core.errors import CannotFinish, PipelineError, UsageError
 from pipeline.mongo.client import as_fatal, brief, is_outage
 from pipeline.mongo.extended_json import EXTENDED_JSON, as_json
 
@@ -69,3 +69,9 @@ def _with_bson_values(value: Any) -> Any:
     if "$regex" in inner and inner.keys() - {"$regex", "$options"}:
         return inner  # The driver would keep the pattern and drop the other conditions.
     return json_util.object_hook(inner, EXTENDED_JSON)
+
+
+def as_failed_read(error: PyMongoError, where: dict[str, Any]) -> PipelineError:
+    remedy = "Check that it is running, and mongo.uri."
+    unreadable = CannotFinish(f"Cannot read from MongoDB: {brief(error)}. {remedy}")
+    return as_fatal(error) or as_refusal(error, where) or unreadable

@@ -24,9 +24,9 @@ from pipeline.core.settings import Settings
 from pipeline.definition.loading import LoadedJob
 from pipeline.definition.spec import JobSpec
 from pipeline.jobs.base import importing_for_good
-from pipeline.mongo.client import as_fatal, brief, connect
+from pipeline.mongo.client import connect
 from pipeline.mongo.documents import BOOKKEEPING, MERGED_FIELDS, marks_in
-from pipeline.mongo.filters import as_refusal
+from pipeline.mongo.filters import as_failed_read
 from pipeline.mongo.nearest import StoredVectors
 from pipeline.mongo.values import vectors_as_lists
 from pipeline.mongo.vector_batches import Array, Document, OtherVectors, as_matrix, cosines
@@ -85,9 +85,7 @@ class Search:
                     "--option flags as the run had, or run the job with these to recompute them."
                 ) from None
             except PyMongoError as error:
-                remedy = "Check that it is running, and mongo.uri."
-                unreadable = CannotFinish(f"Cannot read from MongoDB: {brief(error)}. {remedy}")
-                raise as_fatal(error) or as_refusal(error, where) or unreadable from None
+                raise as_failed_read(error, where) from None
             finally:
                 db.client.close()
 
