@@ -24,6 +24,7 @@ PRODUCT_FLAGS = {
     "pipeline-stack": ["--job", "benchmarks/jobs/stacked.py"],
     "pipeline-ray": ["--engine", "ray"],
     "pipeline-fastest": ["--option", "precision=fastest"],
+    "pipeline-int8": ["--option", "precision=int8"],
 }
 PEER_MODULES = {
     "spdl": "spdl_pipeline",
@@ -35,10 +36,12 @@ PEER_MODULES = {
     "loop": "plain_loop",
     "onnxruntime": "onnx_runtime",
     "openvino": "open_vino",
+    "openvino-float32": "open_vino",
 }
-RUNTIMES = {"onnxruntime", "openvino"}
-ONLY_ON = dict.fromkeys(["pipeline-fastest", *RUNTIMES], "embed") | {"pipeline-stack": "arrays"}
-MAY_ROUND = {"pipeline-fastest", "openvino"}
+RUNTIMES = {"onnxruntime", "openvino", "openvino-float32"}
+ONLY_ON = dict.fromkeys(["pipeline-fastest", "pipeline-int8", *RUNTIMES], "embed")
+ONLY_ON["pipeline-stack"] = "arrays"
+LEAST_COSINES = {"pipeline-fastest": 0.999, "openvino": 0.999, "pipeline-int8": 0.98}
 PRODUCT_COMMAND = [sys.executable, "-m", "pipeline"]
 DATABASE = "benchmark"
 BUSY_SECONDS = 0.0004
@@ -105,12 +108,15 @@ class Arena:
             measurement = measure([*command, *PRODUCT_FLAGS[contender], *flags], watcher=watcher)
         else:
             run = {"workload": workload, "input": str(path), "uri": uri, "database": DATABASE}
-            run |= {"broker": self.broker, **(settings or {})}
+            run |= {"broker": self.broker, "contender": contender, **(settings or {})}
             if contender in RUNTIMES:
                 run["converted"] = self.converted_model(contender)
             command = [sys.executable, "-m", f"benchmarks.peers.{PEER_MODULES[contender]}"]
             measurement = measure(command, {"BENCHMARK_RUN": json.dumps(run)}, watcher)
-        (verify_closely if contender in MAY_ROUND else verify)(self.db[RESULTS], workload, count)
+        if contender in LEAST_COSINES:
+            verify_closely(self.db[RESULTS], workload, count, LEAST_COSINES[contender])
+        else:
+            verify(self.db[RESULTS], workload, count)
         return measurement
 
 

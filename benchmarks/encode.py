@@ -13,11 +13,15 @@ import numpy as np
 from benchmarks.arena import PRODUCT_COMMAND
 from benchmarks.isolation import download_model, locate_mongod
 from benchmarks.measure import RunFailed, measure
+from benchmarks.peers.untrained import SHAPES, save_untrained
 from benchmarks.records import RECORD_COUNTS, write_lines
 from benchmarks.texts import real_texts
 from benchmarks.verify import TOLERANCE
+from benchmarks.workloads import MODEL
+from pipeline.jobs.embed import Embed
 
 OFFLINE = {"HF_HUB_OFFLINE": "1"}  # neither side should be timed waiting for the hub
+BATCH_SIZES = 2, 4, 8, 16, 32
 
 
 def parse_arguments():
@@ -26,6 +30,8 @@ def parse_arguments():
     add("--texts", type=Path, metavar="FILE.jsonl", help="default: Python's own documentation")
     add("--field", default="text", metavar="NAME", help="the field of --texts (default: text)")
     add("--rounds", type=int, default=3, help="runs of each side (default: 3)")
+    add("--count", type=int, help="the most texts to use")
+    add("--shape", choices=SHAPES, help="a model of this shape with random weights, not MiniLM")
     arguments = parser.parse_args()
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
@@ -53,14 +59,18 @@ def largest_difference(texts, exported_lines, references):
     return np.abs(np.array([vectors[text] for text in texts]) - references).max()
 
 
-def compare(texts, rounds, folder):
+def compare(texts, model, rounds, folder):
     source, vectors, state_dir = folder / "texts.jsonl", folder / "vectors.npy", folder / "state"
     write_lines(source, ({"text": text} for text in texts))
     job = ["--job", "embed", "--state-dir", state_dir]
-    script = [sys.executable, "-m", "benchmarks.peers.sentence_encode"]
+    script = [sys.executable, "-m", "benchmarks.peers.sentence_encode", source, "text", vectors]
+    tried = measure([*script, model, *BATCH_SIZES], OFFLINE).output.split()
+    seconds, batch_size = min(zip(map(float, tried), BATCH_SIZES, strict=True))
+    print(f"encode is fastest in batches of {batch_size}: {seconds:.2f} s without start-up")
+    Embed(model=model).load_model("cpu")  # Exporting the model is no part of any time.
     commands = {
-        "pipeline": [*PRODUCT_COMMAND, "run", source, *job],
-        "encode": [*script, source, "text", vectors],
+        "pipeline": [*PRODUCT_COMMAND, "run", source, *job, "--option", f"model={model}"],
+        "encode": [*script, model, batch_size],
     }
     runs = {name: [] for name in commands}
     for round_number in range(rounds):
@@ -75,12 +85,15 @@ def compare(texts, rounds, folder):
 
 def main():
     arguments = parse_arguments()
-    texts = load_texts(arguments.texts, arguments.field)
+    texts = load_texts(arguments.texts, arguments.field)[: arguments.count]
     # One-off downloads are no part of either time.
     download_model()
     locate_mongod()
     with tempfile.TemporaryDirectory(prefix="bench-") as folder:
-        medians, difference = compare(texts, arguments.rounds, Path(folder))
+        model = f"{folder}/model" if arguments.shape else MODEL
+        if arguments.shape:
+            save_untrained(Path(model), texts, Embed()._hub_model.folder, arguments.shape)
+        medians, difference = compare(texts, model, arguments.rounds, Path(folder))
     print(f"{len(texts):,} texts, the median of {arguments.rounds} runs of each whole command")
     print(f"pipeline run --job embed: {medians['pipeline']:.2f} s")
     print(f"sentence-transformers' encode: {medians['encode']:.2f} s")

@@ -8,6 +8,7 @@ import statistics
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -25,7 +26,7 @@ from benchmarks.texts import real_texts
 from pipeline.core.errors import CannotFinish
 from pipeline.host.gpus import find_gpus
 from pipeline.jobs.embed import Embed
-from pipeline.jobs.wordpiece import TOKEN_BYTES
+from pipeline.models.wordpiece import TOKEN_BYTES
 
 PEER = "sentence-transformers" if find_spec("sentence_transformers") else "a transformers loop"
 AIMS = {"model alone": 0.95, PEER: 3.0}
@@ -62,7 +63,7 @@ def read(source, most=None):
 
 
 def model_alone(source, device, precision, folder):
-    """Texts a second at the best batch size, with no tokenising, copying back or storing."""
+    """Texts a second at the best batch size, with no tokenising or storing."""
     import torch
 
     torch.backends.cuda.enable_cudnn_sdp(False)  # As in the product.
@@ -70,7 +71,11 @@ def model_alone(source, device, precision, folder):
     job.load_model(device)
     items = job.preprocess_batch(read(source, MOST_TEXTS_ALONE))
     tokens = sorted((item["tokens"] for item in items), key=len)
-    finish = torch.cpu.synchronize if device == "cpu" else torch.cuda.synchronize
+
+    def on_own_stream(batches):
+        with torch.cuda.stream(None if device == "cpu" else torch.cuda.Stream()):
+            for batch in batches:
+                job._columns(batch)
 
     def rate(budget):
         batches, end = [], len(tokens)
@@ -79,11 +84,9 @@ def model_alone(source, device, precision, folder):
             batches.append(tokens[start:end])
             end = start
         job._columns(batches[0])
-        finish()
         started = time.perf_counter()
-        for batch in batches:
-            job._columns(batch)
-        finish()
+        with ThreadPoolExecutor(2) as threads:  # Each call waits for its rows.
+            list(threads.map(on_own_stream, [batches[::2], batches[1::2]]))
         return len(tokens) / (time.perf_counter() - started)
 
     print(max(map(rate, TOKEN_BUDGETS[device])))
@@ -162,11 +165,19 @@ def largest_difference(db, total):
 def find_model(folder, tokenizer):
     """Its folder, and what it is."""
     try:
-        return Embed()._files, "MiniLM"
+        return Embed()._hub_model.folder, "MiniLM"
     except CannotFinish:
         save_untrained(folder, real_texts(RECORD_COUNTS["embed"]), tokenizer)
         vocabulary = "" if tokenizer else " and a vocabulary made from the texts"
         return folder, f"MiniLM's shape with random weights{vocabulary}"
+
+
+def on_the_fast_path(measurement):
+    if warnings := [line for line in measurement.errors.splitlines() if "warning: " in line]:
+        print(*warnings, sep="\n", file=sys.stderr)
+    if "fast path failed" in measurement.errors or "NOT BEING USED" in measurement.errors:
+        raise RunFailed("The product fell back to a slower path, so its time would mislead.")
+    return measurement
 
 
 def compare(arguments, device, model, folder, uri):
@@ -190,12 +201,12 @@ def compare(arguments, device, model, folder, uri):
     steady = {name: [] for name in (*storing, "model alone")}
     whole = {name: [] for name in storing}
     for number in range(arguments.rounds):
-        steady["model alone"].append(float(measure(side(model_alone)).output))
+        steady["model alone"].append(float(on_the_fast_path(measure(side(model_alone))).output))
         for name in reversed(storing) if number % 2 else storing:
             command, results = storing[name]
             results.drop()
             counts = StoredCounts(results)
-            whole[name].append(measure(command, watcher=counts).seconds)
+            whole[name].append(on_the_fast_path(measure(command, watcher=counts)).seconds)
             steady[name].append(counts.steady_rate(total))
             print(f"{number + 1} {name}: {whole[name][-1]:.1f} s", file=sys.stderr)
     return steady, whole, largest_difference(db, total)

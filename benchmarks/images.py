@@ -9,6 +9,7 @@ import statistics
 import sys
 import tempfile
 import uuid
+from functools import partial
 from importlib.metadata import distribution
 from pathlib import Path
 
@@ -27,6 +28,7 @@ from pipeline.jobs.images.jobs import ClassifyImages, EmbedImages
 JOBS = {job.name: job for job in (EmbedImages, ClassifyImages)}
 PEERS = "dataloader", "spdl"
 CORES = len(os.sched_getaffinity(0))
+TUNING_IMAGES = 100
 LEAST_COSINE, SCORE_TOLERANCE = 0.999, 0.02
 
 
@@ -54,14 +56,21 @@ def cropped_photos(folder, count):
     return folder
 
 
-def candidates(on_gpu):
-    """A peer's settings. Without --tune it gets the first."""
+def search_space(on_gpu):
+    """The values to try for each of a peer's settings. Without --tune it gets the first."""
     if on_gpu:
-        grid = (128, 32, 512), (2, 1), (CORES, CORES // 2 or 1)
-    else:
-        grid = (4, 2, 8, 32), (CORES, 1), (max(1, CORES // 4),)
-    names = "batch", "lanes", "loaders"
-    return [dict(zip(names, each, strict=True)) for each in itertools.product(*grid)]
+        return {"batch": [128, 32, 512], "lanes": [2, 1], "loaders": [CORES, CORES // 2 or 1]}
+    return {"batch": [2, 1, 4, 16], "lanes": [CORES, 1], "loaders": [max(1, CORES // 4)]}
+
+
+def tuned(settings, space, seconds_with):
+    """Tries each setting's other values in turn, and keeps what is faster."""
+    best_seconds = seconds_with(settings)
+    for name, values in space.items():
+        for candidate in [settings | {name: value} for value in values[1:]]:
+            if (seconds := seconds_with(candidate)) < best_seconds:
+                settings, best_seconds = candidate, seconds
+    return settings
 
 
 def run_once(contender, job, settings, source, uri):
@@ -99,13 +108,21 @@ def check_alike(ours, theirs, count):
 
 
 def compare(job, source, count, uri, arguments):
-    JOBS[job]()._prepare()  # Downloads the model, which is no part of any time.
-    options = candidates(on_gpu=torch.cuda.is_available())
-    settings = {"pipeline": {}} | dict.fromkeys(PEERS, options[0])
+    lines = source.read_text().splitlines(keepends=True)
+    (sample := source.with_name("sample.jsonl")).write_text("".join(lines[:TUNING_IMAGES]))
+    JOBS[job]()._prepare()  # Downloading and exporting the model are no part of any time.
+    run_once("pipeline", job, {}, sample, uri)
+    space = search_space(on_gpu=torch.cuda.is_available())
+    likeliest = {name: values[0] for name, values in space.items()}
+    settings = {"pipeline": {}} | dict.fromkeys(PEERS, likeliest)
+
+    def seconds_with(peer, own):
+        seconds = run_once(peer, job, own, sample, uri)[0]
+        print(f"{job} {peer} {own}: {seconds:.2f} s", file=sys.stderr)
+        return seconds
+
     for peer in PEERS if arguments.tune else ():
-        times = [run_once(peer, job, each, source, uri)[0] for each in options]
-        print(peer, *zip(options, times, strict=True), sep="\n  ", file=sys.stderr)
-        settings[peer] = options[times.index(min(times))]
+        settings[peer] = tuned(likeliest, space, partial(seconds_with, peer))
     runs, stored = {name: [] for name in settings}, {}
     for round_number in range(arguments.rounds):
         for name in reversed(settings) if round_number % 2 else settings:

@@ -105,6 +105,7 @@ class CpuTimes(TreeWatcher):
 class Measurement:
     seconds: float
     output: str
+    errors: str
 
 
 @cache
@@ -149,4 +150,4 @@ def measure(command, environment=None, watcher=None):
         errors.seek(0)
         if status != 0:
             raise RunFailed(f"{' '.join(command)} exited with {status}:\n{errors.read()[-3000:]}")
-        return Measurement(seconds, output.read())
+        return Measurement(seconds, output.read(), errors.read())

@@ -8,7 +8,18 @@ from importlib import metadata
 
 from benchmarks.arena import PEER_MODULES
 
-PACKAGES = ("torch", "transformers", "pymongo", "spdl", "daft", "ray", "celery", "celery-batches")
+PACKAGES = (
+    "torch",
+    "transformers",
+    "openvino",
+    "onnxruntime",
+    "pymongo",
+    "spdl",
+    "daft",
+    "ray",
+    "celery",
+    "celery-batches",
+)
 
 
 def describe_machine(arena):

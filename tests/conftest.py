@@ -6,6 +6,7 @@ import pytest
 from hypothesis import settings
 
 from pipeline.core import config
+from pipeline.models import cache
 from tests.service.manager import Manager
 from tests.support.cluster import Cluster
 from tests.support.project import Project
@@ -13,6 +14,13 @@ from tests.support.servers import Mongod, ReplicaSet
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, print_blob=True)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def model_cache(tmp_path_factory, worker_id):
+    """The test processes share one, and leave the developer's own alone."""
+    own = tmp_path_factory.getbasetemp()
+    os.environ[cache.ROOT_VARIABLE] = str((own if worker_id == "master" else own.parent) / "models")
 
 
 @pytest.fixture(scope="session")

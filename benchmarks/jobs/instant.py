@@ -7,6 +7,8 @@ import torch
 
 from benchmarks import workloads
 from pipeline.jobs.embed import Embed
+from pipeline.models.loading import FiniteNetwork
+from pipeline.models.outputs import Choice
 
 WIDTH = 384
 
@@ -18,6 +20,6 @@ class Instant(Embed):
     key = "id"
 
     def load_model(self, device):
-        vectors = torch.rand(2**16, WIDTH)
-        self._network = lambda tokens: vectors[: len(tokens)]
+        vectors = torch.rand(2**16, WIDTH).numpy()
+        self._network = FiniteNetwork(Choice("float32", lambda tokens: vectors[: len(tokens)]))
         Path(os.environ["FAKE_GPUS"]).with_name("loading").write_text(str(time.process_time()))

@@ -27,7 +27,7 @@ def silence_telemetry():
 
 def convert(peer, folder):
     silence_telemetry()
-    if peer == "openvino":
+    if peer.startswith("openvino"):
         import openvino
 
         model = openvino.Core().read_model(download())

@@ -1,4 +1,4 @@
-"""OpenVINO at its default precision: bfloat16 where the CPU has it, and otherwise float32."""
+"""OpenVINO in float32, or at its default precision, which is bfloat16 where the CPU has it."""
 
 import threading
 
@@ -11,6 +11,8 @@ def load():
     import openvino
 
     settings = {"PERFORMANCE_HINT": "THROUGHPUT", "NUM_STREAMS": run.lanes}
+    if run.contender == "openvino-float32":
+        settings["INFERENCE_PRECISION_HINT"] = "f32"
     compiled = openvino.Core().compile_model(f"{run.converted}/model.xml", "CPU", settings)
     lane = threading.local()
 

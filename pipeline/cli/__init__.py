@@ -1,5 +1,6 @@
 """The `pipeline` command. Commands import what they need as they run, to keep start-up short."""
 
+import gc
 import os
 import signal
 import sys
@@ -55,3 +56,5 @@ def main() -> None:
     except Exception:  # Python's own status would be 1, which says that the work was finished.
         log.complain(traceback.format_exc())
         sys.exit(PipelineError.exit_status)
+    finally:
+        gc.freeze()  # Python's last collection would scan every module, for a tenth of a second.

@@ -34,7 +34,7 @@ def export(
     from pipeline.mongo.export import check_destination, exported, save, write_lines
     from pipeline.mongo.filters import parse_filter
     from pipeline.pools.local import describe_job
-    from pipeline.runs.session import mongo_settings
+    from pipeline.runs.server import mongo_settings
 
     settings = load_settings(flags)
     wanted = {} if where is None else parse_filter(where)

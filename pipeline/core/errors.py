@@ -11,8 +11,10 @@ _TRACEBACK_CHARACTERS = 20_000
 _EXTRAS = {
     "huggingface_hub": "torch",
     "keras": "tensorflow",
+    "openvino": "torch",
     "ray": "ray",
     "safetensors": "torch",
+    "sentence_transformers": "torch",
     "tensorflow": "tensorflow",
     "tokenizers": "torch",
     "torch": "torch",

@@ -88,6 +88,7 @@ class LoadedJob:
             source_hash=self._source_hash(job),
             writes_raw=job._writes_raw,
             hidden_state=hidden_state(options),
+            is_built_in=any(map(_is_of_a_built_in_job, type(job).__mro__)),
             lean=job._is_lean(),
             made_with=_made_with(job, options),
             reads=_fields_read(job),
@@ -160,10 +161,13 @@ def _made_with(job: Job, options: dict[str, Any]) -> bytes:
 def _fields_read(job: Job) -> tuple[str, ...] | None:
     """A built-in job knows, unless a subclass's own hook gets to see the record."""
     hooks = (getattr(job, name) for name in job._hooks() - {"load_model", "setup_db"})
-    is_built_in = all(
-        getattr(hook, "__module__", "").startswith("pipeline.jobs.") for hook in hooks
-    )
-    return tuple(job._reads()) or None if is_built_in else None
+    if not all(map(_is_of_a_built_in_job, hooks)):
+        return None
+    return tuple(job._reads()) or None
+
+
+def _is_of_a_built_in_job(member: Any) -> bool:
+    return getattr(member, "__module__", "").startswith("pipeline.jobs.")
 
 
 def _run_file(spec: JobSpec) -> types.ModuleType:

@@ -50,6 +50,7 @@ class JobInfo(Struct, frozen=True):
     source_hash: str
     writes_raw: bool
     hidden_state: bytes = b""  # Of options whose text does not show it. It follows the salt.
+    is_built_in: bool = False  # Or a subclass of one.
     lean: bool = False  # Its items' kept fields go around the consumer.
     made_with: bytes = b""  # Of the options that shape a vector, if the job can be searched.
     reads: tuple[str, ...] | None = None  # The only fields of a record that matter, if it knows.

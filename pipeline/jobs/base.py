@@ -1,53 +1,75 @@
-"""What all the built-in jobs share: a hub model's files, and the fields stored with its results."""
+"""What all the built-in jobs share: a model, and the fields that are stored with its results."""
 
-import contextlib
-import gc
 import importlib.util
-import json
-from collections.abc import Iterator
+from collections.abc import Collection
 from functools import cached_property, reduce
-from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from pipeline.core.errors import UsageError, install_hint
+from pipeline.core.errors import BadRecord, UsageError, install_hint
 from pipeline.definition.job import Job
-from pipeline.jobs.hub import model_folder
+from pipeline.jobs.options import NewerOptions
+from pipeline.records.columns import as_tensors
 from pipeline.records.identity import MISSING, field
+
+if TYPE_CHECKING:
+    from pipeline.models.card import HubModel, Network, Task
 
 
 class ModelJob(Job):
-    # These are in every stored fingerprint: a newer option must go through `NewerOptions`.
+    # These are in every stored fingerprint.
     model: str = ""
     keep: list[str] | None = None
     precision: Literal["auto", "float32", "float16", "half", "bfloat16", "fastest"] = "auto"
+    # Read this through `NewerOptions`, since a subclass may mean something else by it.
+    revision: str = ""
 
     thread_safe = True
 
-    _arithmetic = ""  # It stays empty in a subclass that loads a model of its own.
-    _gains_from_fastest = False
+    _model_task: ClassVar["Task"]
+    _model_input: ClassVar[str]  # The key of an item that holds what the network takes.
+    _newer_options: ClassVar[tuple[str, ...]] = ("revision",)
+    _network: "Network"
 
-    def _results(self, items: list[Any], columns: dict[str, Any]) -> list[Any]:
+    __note, __device = "", "cpu"
+
+    def load_model(self, device: str) -> None:
+        from pipeline.models.loading import load_network
+
+        self._network = network = load_network(self._hub_model, device, self.precision)
+        self.__note, self.__device = network.choice.note, device
+
+    def infer(self, items: list[Any]) -> list[Any]:
+        """A run calls `_columns` instead, unless a subclass has an `infer` of its own."""
+        columns = self._columns([item[self._model_input] for item in items])
         results = [dict(item["fields"]) for item in items]
-        for name, column in columns.items():
+        for name, column in as_tensors(columns, self.__device).items():
             for result, value in zip(results, column, strict=True):
                 result[name] = value
         return results
 
-    def _advice(self) -> str:
-        """A sentence for the run's closing lines, or "". Ask once the model has loaded."""
-        if self.precision == "fastest" and self._arithmetic:
-            return f"precision=fastest chose {self._arithmetic}."
-        if self.precision != "auto" or not self._gains_from_fastest:
-            return ""
-        return (
-            "On this CPU, --option precision=fastest should be quicker, with nearly the same "
-            "results. Changing it recomputes what is stored."
-        )
+    def _is_lean(self) -> bool:
+        hooks = (getattr(self, name) for name in ("infer", "length"))
+        return all(getattr(hook, "__module__", "").startswith("pipeline.") for hook in hooks)
 
-    def _prepare(self) -> None:
-        for package in ("torch", "huggingface_hub", "safetensors", "tokenizers"):
-            if importlib.util.find_spec(package) is None:
-                raise UsageError(f"The {self.name} job needs {package}. {install_hint('torch')}")
+    def _divide(self, items: list[Any]) -> tuple[list[Any], list[Any]]:
+        key = self._model_input
+        try:
+            return [item[key] for item in items], [item["fields"] for item in items]
+        except (KeyError, TypeError, IndexError):
+            raise BadRecord(
+                f"An item of the {self.name} job must be a dict with {key} and fields, as its "
+                "own preprocess makes them."
+            ) from None
+
+    def _advice(self) -> str:
+        return self.__note
+
+    def _check_options(self) -> None:
+        NewerOptions(self).check_types(self._newer_options)
+
+    def _unsalted(self, given: Collection[str]) -> set[str]:
+        newer = NewerOptions(self)
+        return {name for name in self._newer_options if not newer.is_salted(name, given)}
 
     def _kept(self, record: dict[str, Any]) -> dict[str, Any]:
         if self.keep is None:
@@ -61,33 +83,24 @@ class ModelJob(Job):
         return kept
 
     @cached_property
-    def _files(self) -> Path:
-        return model_folder(self.model, self._is_whole)
+    def _hub_model(self) -> "HubModel":
+        for package in ("torch", "transformers", "huggingface_hub"):
+            if importlib.util.find_spec(package) is None:
+                raise UsageError(f"The {self.name} job needs {package}. {install_hint('torch')}")
+        from pipeline.models.card import HubModel
+        from pipeline.models.hub import model_folder
 
-    def _is_whole(self, folder: Path) -> bool:
-        """Whether a cached model has all that this job reads."""
-        raise NotImplementedError
-
-    @property
-    def _network_files(self) -> Path:
-        return self._files
-
-    def _json(self, name: str) -> Any:
-        file = self._network_files / name
-        return json.loads(file.read_text(encoding="utf-8")) if file.exists() else {}
+        name, revision = str(self.model), NewerOptions(self).value("revision")
+        return HubModel(name, model_folder(name, revision, self._model_task), self._model_task)
 
 
-@contextlib.contextmanager
-def importing_for_good() -> Iterator[None]:
-    """A framework makes millions of objects that never die. Scanning them takes over a second."""
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-        gc.freeze()
-    finally:
-        if collecting:
-            gc.enable()
+def check_into(into: str, in_use: Collection[str]) -> None:
+    if not into or "." in into or "\0" in into or into.startswith("$"):
+        raise UsageError(
+            f"The option into cannot be {into!r}. Name a field, with no dot and no leading $."
+        )
+    if into in ("_id", "_pipeline", *in_use):
+        raise UsageError(f"The option into cannot be {into!r}, as that field is in use.")
 
 
 def without(fields: Any, path: str) -> Any:

@@ -5,20 +5,37 @@ from collections.abc import Collection
 from types import CodeType
 from typing import Any
 
+from pipeline.core.errors import UsageError
 from pipeline.definition.job import Job
+
+_KINDS = {str: "text", int: "a whole number, 0 or more", bool: "true or false"}
 
 
 class NewerOptions:
     """A subclass may already use such a name for a purpose of its own. Then the built-in job
     ignores it, and the fingerprint is what it was before the option existed."""
 
-    def __init__(self, job: Job, built_in: type[Job]) -> None:
+    def __init__(self, job: Job) -> None:
+        classes = type(job).__mro__
+        built_in = next(each for each in classes if each.__module__.startswith("pipeline.jobs."))
         self._job, self._built_in = job, built_in
-        self._subclasses = [each for each in type(job).__mro__ if each not in built_in.__mro__]
+        self._subclasses = [each for each in classes if each not in built_in.__mro__]
 
     def value(self, name: str) -> Any:
         """What the built-in job should act on."""
         return getattr(self._built_in if self.is_taken(name) else self._job, name)
+
+    def is_set(self, name: str) -> bool:
+        """Whether it was given a value, even the default one."""
+        owners = self._job, *self._subclasses
+        return any(name in vars(each) for each in owners) and not self.is_taken(name)
+
+    def check_types(self, names: Collection[str]) -> None:
+        """A subclass or a constructor can set any value."""
+        for name in names:
+            value, kind = self.value(name), type(getattr(self._built_in, name))
+            if type(value) is not kind or (kind is int and value < 0):
+                raise UsageError(f"The option {name} must be {_KINDS[kind]}, not {value!r}.")
 
     def is_salted(self, name: str, given: Collection[str]) -> bool:
         if self._is_declared(name):

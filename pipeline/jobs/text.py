@@ -1,25 +1,24 @@
-"""What the jobs on text share: a tokenizer, and a network that takes its tokens."""
+"""What the jobs on text share: finding a record's text, and tokenizing it."""
 
-from collections.abc import Callable
 from functools import cached_property
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from pipeline.core.errors import BadRecord, suggestion
 from pipeline.jobs.base import ModelJob
-from pipeline.jobs.networks.probes import PROBES
-from pipeline.jobs.wordpiece import TOKEN_BYTES, Tokenize, tokenizing_with
+from pipeline.models.wordpiece import TOKEN_BYTES
 from pipeline.records.files import FileRecord
 from pipeline.records.identity import MISSING, field
 
 if TYPE_CHECKING:
-    from torch import Tensor, dtype
-
-    from pipeline.jobs.networks.choice import Network
+    from pipeline.models.tokens import TextInputs
 
 
 class TextJob(ModelJob):
-    text: str = "text"  # In every stored fingerprint, as ModelJob's options are.
+    # These are in every stored fingerprint.
+    text: str = "text"
+    precision: Literal["auto", "float32", "float16", "half", "bfloat16", "fastest", "int8"] = "auto"  # type: ignore[assignment]
+
+    _model_input = "tokens"
 
     def preprocess(self, record: dict[str, Any]) -> Any:
         return self._items_of_records([record])[0]
@@ -30,31 +29,11 @@ class TextJob(ModelJob):
     def length(self, item: Any) -> int:
         return len(item["tokens"]) // TOKEN_BYTES
 
-    def infer(self, items: list[Any]) -> list[Any]:
-        return self._results(items, self._columns([item["tokens"] for item in items]))
-
     def _reads(self) -> list[str]:
         return [self.text, *(self.keep or ())]
 
-    def _is_lean(self) -> bool:
-        hooks = ((getattr(self, name), getattr(TextJob, name)) for name in ("infer", "length"))
-        return all(getattr(own, "__func__", None) is built_in for own, built_in in hooks)
-
-    def _divide(self, items: list[Any]) -> tuple[list[Any], list[Any]]:
-        try:
-            return [item["tokens"] for item in items], [item["fields"] for item in items]
-        except (KeyError, TypeError, IndexError):
-            raise BadRecord(
-                f"An item of the {self.name} job must be a dict with tokens and fields, as its "
-                "own preprocess makes them."
-            ) from None
-
     def _lengths(self, inputs: list[Any]) -> list[int]:
         return [len(tokens) // TOKEN_BYTES or 1 for tokens in inputs]
-
-    def _columns(self, tokens: list[bytes]) -> dict[str, Any]:
-        """Run the model. Each stored field gets a new column, which may be on the device."""
-        raise NotImplementedError
 
     def _items_of_records(self, records: list[dict[str, Any]]) -> list[Any]:
         encoded = self._tokens_of_texts(list(map(self._text_of, records)))
@@ -64,11 +43,10 @@ class TextJob(ModelJob):
         ]
 
     def _tokens_of_texts(self, texts: list[str]) -> list[bytes]:
-        return self._run_tokenizer(texts)
+        return self._text_inputs.of(texts)
 
     def _prepare(self) -> None:
-        super()._prepare()
-        _ = self._tokenizer
+        _ = self._text_inputs
 
     def _text_of(self, record: dict[str, Any]) -> str:
         if isinstance(record, FileRecord) and self.text not in record:
@@ -92,45 +70,9 @@ class TextJob(ModelJob):
             ) from None
         return text
 
-    def _is_whole(self, folder: Path) -> bool:
-        vocabulary = any((folder / name).exists() for name in ("tokenizer.json", "vocab.txt"))
-        return vocabulary and all(
-            (folder / name).exists() for name in ("config.json", "tokenizer_config.json")
-        )
-
-    def _most_tokens(self) -> int:
-        limits = (
-            self._json("tokenizer_config.json").get("model_max_length"),
-            self._json("config.json").get("max_position_embeddings"),
-        )
-        return int(min((limit for limit in limits if limit and 0 < limit < 2**30), default=512))
-
     @cached_property
-    def _tokenizer(self) -> Any:
-        if (self._network_files / "tokenizer.json").exists():  # Spares the pool importing torch.
-            from tokenizers import Tokenizer
+    def _text_inputs(self) -> "TextInputs":
+        model = self._hub_model
+        from pipeline.models.tokens import TextInputs
 
-            tokenizer = Tokenizer.from_file(str(self._network_files / "tokenizer.json"))
-        else:
-            from transformers import AutoTokenizer
-
-            tokenizer = AutoTokenizer.from_pretrained(self._network_files).backend_tokenizer
-        side = self._json("tokenizer_config.json").get("truncation_side", "right")
-        tokenizer.no_padding()
-        tokenizer.enable_truncation(self._most_tokens(), direction=side)
-        return tokenizer
-
-    @cached_property
-    def _run_tokenizer(self) -> Tokenize:
-        return tokenizing_with(self._tokenizer)
-
-    def _load_network(
-        self,
-        plain: "Callable[[dtype], Network]",
-        device: str,
-        loss: "Callable[[Tensor, Tensor], float]",
-    ) -> None:
-        from pipeline.jobs.networks.choice import Recipe, load_network
-
-        recipe = Recipe(plain, device, self._most_tokens(), self._tokens_of_texts(PROBES), loss)
-        self._arithmetic, self._network = load_network(recipe, self.precision)
+        return TextInputs(model)

@@ -29,6 +29,16 @@ def checked_columns(returned: Mapping[str, Any], count: int) -> Columns:
     return dict(returned)
 
 
+def as_tensors(columns: Columns, device: str = "cpu") -> Columns:
+    """A built-in job computes NumPy arrays, but hands torch tensors to users' code."""
+    import torch
+
+    return {
+        name: torch.as_tensor(column, device=device) if hasattr(column, "shape") else column
+        for name, column in columns.items()
+    }
+
+
 def rows_of(columns: Columns, values: Callable[[Any], Iterable[Any]] = iter) -> list[Any]:
     names = list(columns)
     rows = zip(*map(values, columns.values()), strict=True)

@@ -17,24 +17,20 @@ from pipeline.core.errors import CannotFinish, RecordError, describe, user_trace
 from pipeline.core.settings import Settings
 from pipeline.definition.batched.joiner import sort_out
 from pipeline.definition.functions import joiner_for
-from pipeline.definition.job import Job
 from pipeline.definition.loading import LoadedJob
 from pipeline.definition.shipping import pickled, unship
-from pipeline.host import gpus
 from pipeline.inputs.records import Broken
 from pipeline.inputs.staging import pack
 from pipeline.mongo.client import as_fatal, brief, connect, durable, is_outage
 from pipeline.mongo.join import take_tallies
 from pipeline.policy.blame import split
-from pipeline.pools.resources import local_resources
 from pipeline.protocol.stages import Stage, stages_of
 from pipeline.records.chunk import Parts
-from pipeline.runs.session import mongo_settings
+from pipeline.runs.local_model import LocalModel, load_here
+from pipeline.runs.server import mongo_settings
 from pipeline.workers.attempts import is_no_records_fault, one_each
 from pipeline.workers.preprocess import as_value
 from pipeline.workers.runtimes import faults
-from pipeline.workers.runtimes.base import Runtime
-from pipeline.workers.runtimes.frameworks import imported_runtimes, uses_another_framework
 
 _BATCH_ITEMS = 32  # Fixed, so that a test sees the same calls every time.
 
@@ -104,7 +100,7 @@ class _Hooks:
         for stage in self._jobs:
             members = _members(chunk)
             if stage is Stage.INFER and members:
-                _ = self._runtime
+                _ = self._model
                 if "length" in self._info.hooks:
                     self._attempt(stage, members, self._measure, lambda: True)
                     members = _members(chunk)
@@ -162,7 +158,7 @@ class _Hooks:
     def _call(self, stage: Stage, group: Sequence[_Member]) -> Sequence[_Member]:
         job, joiner, items = self._jobs[stage], self._joiners[stage], _items(group)
         again: Sequence[_Member] = ()
-        with self._runtime.lane() if stage is Stage.INFER else contextlib.nullcontext():
+        with self._model.runtime.lane() if stage is Stage.INFER else contextlib.nullcontext():
             if joiner:
                 group, results, again = sort_out(
                     group, joiner.run(items), partial(self._fail, stage)
@@ -171,7 +167,7 @@ class _Hooks:
                 returned = job.infer(items) if stage is Stage.INFER else job.lookup(self._db, items)
                 results = one_each(stage, returned, len(group))
             if stage is Stage.INFER:
-                results = self._runtime.collect(results, reused=False)()
+                results = self._model.runtime.collect(results, reused=False)()
         self._keep(stage, group, results)
         return again
 
@@ -186,35 +182,16 @@ class _Hooks:
         _raise_if_no_records_fault(error)
         record, text = member.record, describe(error)
         if stage is Stage.INFER and faults.is_out_of_memory(error) and not faults.is_doubtful(text):
-            text = f"It does not fit on {self._device.label} alone. {text}"
+            text = f"It does not fit on {self._model.device.label} alone. {text}"
         if not record.error:
             record.error = RecordError(record.index, stage.value, text, user_traceback(error))
             record.error.__cause__ = error  # A debugger can then step into the hook's frames.
 
     @cached_property
-    def _runtime(self) -> Runtime:
-        """It loads the model, which a worker too does only when an item has come."""
-        job: Job = self._jobs[Stage.INFER]
-        inventory = local_resources(self._settings, needs_device=True).inventory
-        self._device = gpus.choose(self._settings.device.use, inventory)[0]
-        reasons = [each.unusable() for each in imported_runtimes(True, 1, False) if self._on_gpu]
-        if reasons and all(reasons) and not uses_another_framework():
-            if self._settings.device.use != "auto":
-                raise CannotFinish(f"Cannot use {self._device.label}: {reasons[0]}.")
-            log.warn(f"{self._device.label} IS NOT BEING USED: {reasons[0]}.")
-            self._device = gpus.CPU
-        with _must(f"The model would not load on {self._device.label}"):
-            if (model := job.load_model("cuda:0" if self._on_gpu else "cpu")) is not None:
-                job.model = model
-        runtimes = imported_runtimes(self._on_gpu, 1, False)
-        usable = (each for each in runtimes if not (self._on_gpu and each.unusable()))
-        runtime = next(usable, Runtime(self._on_gpu, 1))
-        runtime.after_load()
-        return runtime
-
-    @property
-    def _on_gpu(self) -> bool:
-        return bool(self._device.uuid)
+    def _model(self) -> LocalModel:
+        """It is loaded only when an item has come, as in a worker."""
+        with _must("The model would not load"):
+            return load_here(self._jobs[Stage.INFER], self._settings, may_hide_gpus=False)
 
 
 def _members(records: Iterable[_Record]) -> list[_Member]:

@@ -23,7 +23,7 @@ from pipeline.core.errors import (
 from pipeline.core.settings import Settings
 from pipeline.definition.loading import LoadedJob
 from pipeline.definition.spec import JobSpec
-from pipeline.jobs.base import importing_for_good
+from pipeline.models.cpu.runtime import for_single_inputs
 from pipeline.mongo.client import connect
 from pipeline.mongo.documents import BOOKKEEPING, MERGED_FIELDS, marks_in
 from pipeline.mongo.filters import as_failed_read
@@ -31,7 +31,7 @@ from pipeline.mongo.nearest import StoredVectors
 from pipeline.mongo.values import vectors_as_lists
 from pipeline.mongo.vector_batches import Array, Document, OtherVectors, as_matrix, cosines
 from pipeline.records.stacking import as_array
-from pipeline.runs.session import mongo_settings
+from pipeline.runs.server import mongo_settings
 from pipeline.workers.runtimes.base import Runtime
 
 _SAME_COSINE = 0.995  # Half precision stays above this. Another model is far below.
@@ -93,7 +93,7 @@ class Search:
         job = self._job
         with _explained("The model would not load"):
             job._prepare()
-            with _one_thread():
+            with for_single_inputs():
                 if (model := job.load_model("cpu")) is not None:
                     job.model = model
         with _explained("Cannot embed the query"):
@@ -112,7 +112,10 @@ class Search:
     def _vector_of(self, item: Any) -> Array:
         job = self._job
         with Runtime(False, 1.0).lane(), _one_thread():
-            result = job._columns([item["tokens"]]) if self._bypasses_infer else job.infer([item])
+            if self._bypasses_infer or self._info.lean:
+                result = job._columns([item[job._model_input]])
+            else:
+                result = job.infer([item])
         row = result[self._field][0] if isinstance(result, dict) else result[0][self._field]
         return numpy.asarray(as_array(vectors_as_lists(row)), numpy.float64)
 
@@ -124,7 +127,10 @@ class Search:
             )
         if stored.unusable:
             left_out = log.amount(stored.unusable, "result")
-            log.warn(f"left out {left_out} with no usable vector in {self._field!r}.")
+            log.warn(
+                f"left out {left_out} with no usable vector in {self._field!r}. Running the job "
+                "with --force computes them again."
+            )
         elif not stored.compared:
             log.warn(f"no result in {stored.name} matches --where.")
 
@@ -172,8 +178,9 @@ def _check_request(query: str, limit: int) -> None:
 @contextlib.contextmanager
 def _one_thread() -> Iterator[None]:
     """One query gains little from more, and beside a busy sync they spin waiting for each other."""
-    with contextlib.nullcontext() if "torch" in sys.modules else importing_for_good():
-        import torch
+    if (torch := sys.modules.get("torch")) is None:
+        yield
+        return
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:

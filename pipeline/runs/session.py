@@ -1,9 +1,8 @@
 """Everything that a command holds while it works: the pool, the scheduler and the server."""
 
-import contextlib
 import importlib.util
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Self
 
 from msgspec.structs import replace
@@ -11,7 +10,6 @@ from msgspec.structs import replace
 from pipeline.core import log
 from pipeline.core.errors import PipelineError, UsageError, install_hint
 from pipeline.core.settings import MongoSettings, Settings
-from pipeline.core.uris import database_in
 from pipeline.definition.spec import JobInfo, JobSpec
 from pipeline.host.loop import SOON, Loop, Steps
 from pipeline.mongo.private.server import PrivateServer
@@ -20,28 +18,13 @@ from pipeline.pools.pool import Pool
 from pipeline.protocol.messages import Store
 from pipeline.protocol.orders import Answer, Prepare, Question, Survey
 from pipeline.protocol.stages import Priority
+from pipeline.runs.server import point_out_database, uses_private_server
 from pipeline.scheduler.outcomes import Reply
 from pipeline.scheduler.scheduler import Scheduler
 from pipeline.state.folder import StateFolder
 
 _FIRST_CONTACT_SECONDS = 2.0
 _TEND_SECONDS = 0.5
-
-
-def uses_private_server(settings: Settings) -> bool:
-    return settings.mongo.uri in (None, "private")
-
-
-@contextlib.contextmanager
-def mongo_settings(settings: Settings) -> Iterator[MongoSettings]:
-    """The settings of a server that is up, for a command that needs no workers."""
-    if not uses_private_server(settings):
-        _point_out_database(settings.mongo)
-        yield settings.results
-        return
-    with contextlib.closing(PrivateServer(StateFolder(settings.state_dir).path)) as server:
-        server.wait_until_up()
-        yield replace(settings.results, uri=server.uri)
 
 
 class Session:
@@ -158,7 +141,7 @@ class Session:
         if self.info.custom_write:
             target = f"the job's write hook, and its progress to {target}.pipeline"
         log.say(f"Results go to {target} at {where}")
-        _point_out_database(mongo)
+        point_out_database(mongo)
         self.announce_devices()
 
     def announce_devices(self) -> None:
@@ -183,15 +166,6 @@ class Session:
         finally:
             if self._server:
                 self._server.close()
-
-
-def _point_out_database(mongo: MongoSettings) -> None:
-    named, unchosen = database_in(mongo.uri), mongo.database == MongoSettings().database
-    if unchosen and named not in ("", "admin", mongo.database):
-        log.warn(
-            f"results are in the database {mongo.database!r}. The {named!r} in mongo.uri only "
-            f"says where to log in: pass --database {named} to use that database."
-        )
 
 
 def _pool(settings: Settings, spec: JobSpec) -> Pool:

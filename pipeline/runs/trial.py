@@ -22,7 +22,6 @@ from pipeline.definition.functions import joiner_for
 from pipeline.definition.loading import LoadedJob
 from pipeline.definition.shipping import pickled, unship
 from pipeline.definition.spec import JobInfo, JobSpec
-from pipeline.host import gpus
 from pipeline.inputs import sources
 from pipeline.inputs.documents import read_documents
 from pipeline.inputs.files import read_records
@@ -30,20 +29,18 @@ from pipeline.inputs.records import Numbered, checked
 from pipeline.mongo import reading
 from pipeline.mongo.client import as_fatal, brief, connect, is_outage
 from pipeline.mongo.join import take_tallies
-from pipeline.pools.resources import local_resources
 from pipeline.protocol.messages import Store
 from pipeline.protocol.orders import Source, Walk
 from pipeline.protocol.stages import Stage, stages_of
 from pipeline.records.chunk import Parts
 from pipeline.records.codec import canonical
 from pipeline.records.identity import key_maker
+from pipeline.runs.local_model import load_here
 from pipeline.runs.rehearsal import Rehearsal
-from pipeline.runs.session import mongo_settings
+from pipeline.runs.server import mongo_settings
 from pipeline.runs.sources.collection import query_for
 from pipeline.workers.attempts import is_no_records_fault, one_each
 from pipeline.workers.preprocess import as_value
-from pipeline.workers.runtimes.base import Runtime
-from pipeline.workers.runtimes.frameworks import imported_runtimes, uses_another_framework
 from pipeline.workers.sinks import sink_for
 
 _Records = Iterator[tuple[Source, Numbered]]
@@ -200,20 +197,10 @@ class _Trial:
         return None
 
     def _load_model(self, settings: Settings, stack: contextlib.ExitStack) -> None:
-        inventory = local_resources(settings, needs_device=True).inventory
-        device = gpus.choose(settings.device.use, inventory)[0]
-        os.environ["CUDA_VISIBLE_DEVICES"] = device.uuid
-        reasons = [each.unusable() for each in imported_runtimes(True, 1.0, False) if device.uuid]
-        if reasons and all(reasons) and not uses_another_framework():
-            log.warn(f"{device.label} IS NOT BEING USED: {reasons[0]}.")
-            device = gpus.CPU
         started = time.perf_counter()
-        model = self._job.load_model("cuda:0" if device.uuid else "cpu")
-        if model is not None:
-            self._job.model = model
+        device, runtime = load_here(self._job, settings, may_hide_gpus=True)
         log.say(f"load_model took {time.perf_counter() - started:.1f} s on {device.label}.")
-        for runtime in imported_runtimes(False, 1.0, False) or [Runtime(False, 1.0)]:
-            stack.enter_context(runtime.lane())
+        stack.enter_context(runtime.lane())
 
     def _must(self, what: str, action: Callable[[], None]) -> None:
         try:

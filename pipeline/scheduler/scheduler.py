@@ -65,6 +65,9 @@ class Scheduler:
         )
         self._staffing.consumer_cores = self._sizer.consumer_cores
         self.waits = Waits(clock)
+        self._siblings: list[said.Device] = []  # Where we have added a consumer, once for each.
+        # The first consumer of a GPU has been given the job's whole part of its memory.
+        self._may_add_siblings = settings.device.memory_fraction == 1
         self._is_sizing = False
         self._advice = ""
         self._load_seconds = 0.0
@@ -230,12 +233,18 @@ class Scheduler:
 
     def _unusable(self, worker: Worker, reason: str) -> None:
         assert worker.device is not None
-        if self._settings.device.use != "auto":
-            raise CannotFinish(f"Cannot use {worker.device.label}: {reason}.")
+        label, is_sibling = worker.device.label, worker.device in self._siblings
+        if self._settings.device.use != "auto" and not is_sibling:
+            raise CannotFinish(f"Cannot use {label}: {reason}.")
         self._staffing.stop(worker)
         self.devices.remove(worker.device)
-        instead = "" if self.devices else " The model runs on the CPU, which is far slower."
-        log.warn(f"{worker.device.label} IS NOT BEING USED: {reason}.{instead}")
+        if is_sibling:  # A card in exclusive mode allows one process.
+            self._siblings.remove(worker.device)
+            self._may_add_siblings = False
+            log.say(f"Going on without the further consumer on {label}: {reason}.")
+        else:
+            instead = "" if self.devices else " The model runs on the CPU, which is far slower."
+            log.warn(f"{label} IS NOT BEING USED: {reason}.{instead}")
         self._staffing.devices = self.devices or [CPU]
         worker.crew.slots = len(self.devices)
 
@@ -265,7 +274,8 @@ class Scheduler:
         self._is_sizing = sizing
         if sizing and busy and not self.waits.reason:
             self._sizer.review()
-        if device := self._sizer.take_sibling():
+        if self._may_add_siblings and (device := self._sizer.take_sibling()):
+            self._siblings.append(device)
             log.say(f"Adding a consumer on {device.label}, which waits for the job's Python.")
             self.devices.append(device)
             self._crews[Stage.INFER].slots = len(self.devices)

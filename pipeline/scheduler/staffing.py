@@ -63,7 +63,9 @@ class Staffing:
         worker.crew.workers.remove(worker)
 
     def _fill_devices(self, crew: Crew) -> None:
-        if crew.has_queued or self.keep_warm:
+        # A user's own `preprocess` may drop every record, and then the model is never needed.
+        is_coming = self._info.is_built_in and self._crews[Stage.PREPROCESS].has_queued
+        if crew.has_queued or self.keep_warm or is_coming:
             vacant = list(self.devices)
             for worker in crew.workers:  # A retiring one still holds its device's memory.
                 if worker.device in vacant:

@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import chain, repeat
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ from pipeline.policy.blame import split
 from pipeline.policy.turns import Turns
 from pipeline.protocol.messages import Cores, Credit, Drain, Instruction, Poisoned, Task
 from pipeline.protocol.stages import Priority
-from pipeline.records.columns import checked_columns, has_spared_a_copy
+from pipeline.records.columns import as_tensors, checked_columns, has_spared_a_copy
 from pipeline.workers.assignment import Assignment
 from pipeline.workers.attempts import Attempts, is_no_records_fault, one_each
 from pipeline.workers.context import Context, Handler
@@ -30,7 +30,8 @@ from pipeline.workers.pace import Pace
 from pipeline.workers.runtimes import faults
 
 _REPORT_SECONDS = 0.25
-# The built-in networks pad nothing, so such a chunk can stay in order, and be handled in slices.
+# A built-in network sorts each batch and bounds its own memory, so a chunk this large can stay in
+# order, and be handled in slices.
 _ENOUGH_FOR_A_MEAN = 1024
 
 
@@ -59,7 +60,11 @@ class Infer(Handler):
             lambda error: is_no_records_fault(error) or self._model.runtime.is_ruined(error),
         )
         self._pace = Pace(context.role, self._attempts.one_at_a_time, time.monotonic())
-        self._infer = self.job._columns if self.info.lean else self.job.infer
+        self._infer: Callable[[list[Any]], Any] = self.job.infer
+        if self.info.lean and context.role.stores:
+            self._infer = self.job._columns
+        elif self.info.lean:
+            self._infer = lambda inputs: as_tensors(self.job._columns(inputs))
         self._one_call = contextlib.nullcontext() if self.info.thread_safe else threading.Lock()
         self._may_overlap = self._model.on_gpu or self._pace.lanes > 1
         self._arrivals: queue.SimpleQueue[Task] = queue.SimpleQueue()

@@ -11,7 +11,11 @@ from pipeline.protocol.messages import Resumed, Unusable, Waiting
 from pipeline.workers.context import Context
 from pipeline.workers.runtimes import faults
 from pipeline.workers.runtimes.base import Runtime
-from pipeline.workers.runtimes.frameworks import imported_runtimes, uses_another_framework
+from pipeline.workers.runtimes.frameworks import (
+    import_torch,
+    imported_runtimes,
+    uses_another_framework,
+)
 
 _CONTEXT_BYTES = 2**30  # What CUDA takes in a process, beyond what the framework counts.
 _NEIGHBOUR_SHARE = 0.1
@@ -23,7 +27,12 @@ class Model:
         assert context.role.device is not None
         self._context, self.device = context, context.role.device
         self.on_gpu = bool(self.device.uuid)
-        self.runtime = Runtime(self.on_gpu, context.settings.device.memory_fraction)
+        role = context.role
+        # The consumers of one GPU share the job's part of it.
+        fraction = context.settings.device.memory_fraction
+        self.runtime = Runtime(self.on_gpu, fraction / role.consumers if fraction < 1 else 1.0)
+        if role.info.is_built_in and (self.on_gpu or not (role.info.lean and role.stores)):
+            import_torch()  # Its runtime limits the memory before the load, and copies tensors.
         for variable in ("TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS"):
             os.environ[variable] = str(context.role.cores)
         self._loaded = False

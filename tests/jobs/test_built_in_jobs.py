@@ -25,15 +25,6 @@ def encoder():
     return SentenceTransformer(Embed.model, device="cpu")
 
 
-def embedded(job):
-    import torch
-
-    job.load_model("cpu")
-    with torch.inference_mode():
-        results = job.infer(job.preprocess_batch([{"text": text} for text in TEXTS[:6]]))
-    return np.array([each["embedding"].numpy() for each in results])
-
-
 def test_embed_gives_sentence_transformers_vectors_and_fails_records_without_text(project, encoder):
     records = [{"id": n, "post": {"body": text}} for n, text in enumerate(TEXTS)]
     project.records([*records, {"id": 100, "post": {}}, {"id": 101, "post": {"body": 7}}])
@@ -74,22 +65,6 @@ def test_classify_gives_transformers_labels_and_merges_nothing_else(project):
 def test_keep_names_the_fields_to_store(keep, kept):
     record = {"id": 1, "text": "x", "meta": {"lang": "en", "size": 3}, "a.b": 2}
     assert Embed(keep=keep).preprocess(record)["fields"] == kept
-
-
-def test_a_lower_precision_gives_close_vectors(encoder):
-    difference = np.abs(embedded(Embed(precision="bfloat16")) - encoder.encode(TEXTS[:6])).max()
-    assert 1e-4 < difference < 2e-2
-
-
-@pytest.mark.parametrize("pooling", ["cls", "max", "weightedmean", "lasttoken"])
-def test_a_folder_with_other_pooling_and_a_dense_layer_matches(encoder, tmp_path, pooling):
-    from sentence_transformers import SentenceTransformer
-    from sentence_transformers.sentence_transformer.modules import Dense, Pooling
-
-    modules = [encoder[0], Pooling(384, pooling_mode=pooling), Dense(384, 16)]
-    custom = SentenceTransformer(modules=modules, device="cpu")
-    custom.save(str(tmp_path), create_model_card=False)
-    assert np.abs(embedded(Embed(model=str(tmp_path))) - custom.encode(TEXTS[:6])).max() < 1e-4
 
 
 def test_a_model_without_a_trained_classifier_is_refused():

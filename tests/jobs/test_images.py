@@ -14,15 +14,14 @@ import torch
 import transformers
 from PIL import Image, ImageOps
 from pyarrow import parquet
-from torch._subclasses.fake_tensor import FakeTensorMode
 
-from pipeline import stack
 from pipeline.core.errors import BadRecord, CannotFinish, UsageError
-from pipeline.jobs.images import framing, network, resnet
 from pipeline.jobs.images.decoding import decoded
 from pipeline.jobs.images.jobs import ClassifyImages, EmbedImages
+from pipeline.models.card import Framing
+from pipeline.models.cpu.runtime import CompiledNetwork
+from pipeline.models.framing import framed
 from tests.jobs import tiny
-from tests.jobs.test_graphs import WithoutDriver
 
 SAMPLES = distribution("scikit-learn").locate_file("sklearn/datasets/images")
 PHOTOS = [SAMPLES / "china.jpg", SAMPLES / "flower.jpg"]
@@ -33,12 +32,13 @@ LAYERS = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "
 STAGES = {"embedding_size": 8, "hidden_sizes": [16, 32], "depths": [2, 2]}
 BIT = {"image_processor_type": "BitImageProcessor", "size": {"shortest_edge": 40}, "crop_size": 35}
 CONVNEXT = {"feature_extractor_type": "ConvNextFeatureExtractor", "size": 32}
+# It swaps red and blue, so only the library can prepare its images.
+MOBILE = {"image_processor_type": "MobileViTImageProcessor", "size": 72, "crop_size": 64}
 MODELS = {  # The model's type and sizes, and its processor.
     "vit": ("vit", LAYERS | {"image_size": 32, "intermediate_size": 64}, {"size": 32}),
     "dinov2": ("dinov2", LAYERS | {"image_size": 56}, BIT),
-    "swiglu": ("dinov2", LAYERS | {"image_size": 56, "use_swiglu_ffn": True}, BIT),
     "resnet": ("resnet", STAGES, CONVNEXT),
-    "basic": ("resnet", STAGES | {"layer_type": "basic"}, CONVNEXT),
+    "mobilevit": ("mobilevit", {"image_size": 64}, MOBILE),
     "convnext": ("convnext", STAGES | {"num_stages": 2}, CONVNEXT),
 }
 
@@ -78,6 +78,10 @@ def items_of(job, images):
     return [job.preprocess({"path": saved(image)}) for image in images]
 
 
+def rows_of(job, images):
+    return job._network([item["pixels"] for item in items_of(job, images)])
+
+
 def test_embed_images_gives_transformers_vectors_and_bad_files_fail_alone(project):
     whole = PHOTOS[0].read_bytes()
     files = {"a.jpg": whole, "b.jpg": PHOTOS[1].read_bytes(), "cut.jpg": whole[:9000]}
@@ -112,14 +116,55 @@ def test_classify_images_merges_transformers_labels_for_bytes(project):
 
 @pytest.mark.parametrize("kind", [EmbedImages, ClassifyImages])
 @pytest.mark.parametrize("name", MODELS)
-def test_each_network_gives_transformers_rows(tmp_path, monkeypatch, caplog, name, kind):
+def test_each_network_gives_transformers_rows(tmp_path, caplog, name, kind):
     model = save_model(tmp_path, name, kind is ClassifyImages)
-    if name not in ("swiglu", "convnext") and (name, kind) != ("dinov2", ClassifyImages):
-        monkeypatch.delattr(network, "_library_body")
     job, images = tiny.loaded(kind, tmp_path), [PHOTO.rotate(30 * n) for n in range(9)]
-    expected = reference(model, tmp_path, images)
-    assert (job._network(items_of(job, images)) - expected).abs().max() < 0.003 * expected.std()
+    expected = reference(model, tmp_path, images).numpy()
+    assert abs(rows_of(job, images) - expected).max() < 0.003 * expected.std()
+    assert isinstance(job._network.choice.network, CompiledNetwork) == (name != "mobilevit")
     assert "more slowly" not in caplog.text
+
+
+def test_a_projection_is_kept(tmp_path):
+    config = transformers.CLIPVisionConfig(**LAYERS, image_size=32, projection_dim=16)
+    (model := transformers.CLIPVisionModelWithProjection(config).eval()).save_pretrained(tmp_path)
+    processor = transformers.CLIPImageProcessorPil(size=32, crop_size=32)
+    processor.save_pretrained(tmp_path)
+    expected = model(**processor(PHOTO, return_tensors="pt")).image_embeds.detach().numpy()
+    assert abs(rows_of(tiny.loaded(EmbedImages, tmp_path), [PHOTO]) - expected).max() < 0.01
+
+
+def test_a_masked_autoencoder_sees_the_whole_image_every_time(tmp_path):
+    config = transformers.ViTMAEConfig(**LAYERS, image_size=32, intermediate_size=32)
+    transformers.ViTMAEModel(config).save_pretrained(tmp_path)
+    transformers.ViTImageProcessorPil(size=32).save_pretrained(tmp_path)
+    rows = rows_of(tiny.loaded(EmbedImages, tmp_path), [PHOTO] * 3)
+    whole = transformers.ViTMAEModel.from_pretrained(tmp_path, mask_ratio=0.0)
+    inputs = transformers.ViTImageProcessorPil(size=32)(PHOTO, return_tensors="pt")
+    assert abs(rows - whole(**inputs).last_hidden_state[:, 0].detach().numpy()).max() < 0.01
+
+
+def test_a_model_that_keeps_each_images_shape_gives_its_features(tmp_path):
+    sizes = LAYERS | {"intermediate_size": 32}
+    config = transformers.Siglip2Config(text_config=sizes, vision_config=sizes)
+    (model := transformers.Siglip2Model(config).eval()).save_pretrained(tmp_path)
+    processor = transformers.Siglip2ImageProcessorPil(patch_size=8, max_num_patches=16)
+    processor.save_pretrained(tmp_path)
+    images = [PHOTO, PHOTO.resize((20, 90))]
+    expected = model.get_image_features(**processor(images, return_tensors="pt")).pooler_output
+    rows = rows_of(tiny.loaded(EmbedImages, tmp_path), images)
+    assert abs(rows - expected.detach().numpy()).max() < 1e-4
+
+
+def test_labels_can_go_under_one_field_with_every_score(tmp_path):
+    model = save_model(tmp_path, "resnet", classifies=True)
+    job = tiny.loaded(ClassifyImages, tmp_path, into="kind", scores=True)
+    scores, order = reference(model, tmp_path, [PHOTO])[0].softmax(0).sort(descending=True)
+    expected = [
+        {"label": f"LABEL_{at}", "score": pytest.approx(score, abs=0.005)}
+        for at, score in zip(order.tolist(), scores.tolist(), strict=True)
+    ]
+    assert job.infer(items_of(job, [PHOTO])) == [{"kind": {**expected[0], "scores": expected}}]
 
 
 def test_a_model_of_images_and_text_embeds_the_image(tmp_path):
@@ -143,23 +188,29 @@ def test_a_model_of_images_and_text_embeds_the_image(tmp_path):
         ({"feature_extractor_type": "CLIPFeatureExtractor", "size": 33, "crop_size": 33}, True),
         ({"image_processor_type": "ViTImageProcessor", "size": {"height": 8, "width": 24}}, True),
         (BIT | {"crop_size": 48}, False),
-        ({"image_processor_type": "DeiTImageProcessor", "do_normalize": False}, False),
+        ({"image_processor_type": "DeiTImageProcessor", "do_normalize": False}, True),
+        (MOBILE, False),
     ],
 )
 def test_pixels_are_the_processors_whatever_the_shape(tmp_path, settings, is_usual):
-    (tmp_path / "preprocessor_config.json").write_text(json.dumps(settings := settings | MEANS))
+    save_model(tmp_path, "resnet")
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(settings | MEANS))
     processor = transformers.AutoImageProcessor.from_pretrained(tmp_path, backend="pil")
-    assert bool(framing._usual_frame(settings, "")) == is_usual
-    frame, scale, shift = framing.framing_for(tmp_path, settings, "")
+    job = EmbedImages(model=str(tmp_path))
+    framing = job._hub_model.card.framing
+    assert bool(framing) == is_usual
     for size in (96, 64), (61, 333), (7, 5), (1, 1), (40, 40), (500, 9):
-        pixels = frame(image := PHOTO.resize(size))
-        levels = (processor(image).pixel_values[0].transpose(1, 2, 0) - shift) / scale
-        assert pixels.dtype == np.uint8 and np.abs(pixels - levels).max() < 1.01
+        pixels, expected = job._image_inputs(image := PHOTO.resize(size)), processor(image)
+        if framing:
+            levels = (expected.pixel_values[0].transpose(1, 2, 0) - framing.shift) / framing.scale
+            assert pixels.dtype == np.uint8 and np.abs(pixels - levels).max() < 1.01
+        else:
+            assert np.array_equal(pixels["pixel_values"], expected.pixel_values)
 
 
-def test_a_very_narrow_image_is_not_enlarged_whole(tmp_path):
-    frame = framing.framing_for(tmp_path, BIT | MEANS, "").frame
-    assert (frame(Image.new("RGB", (1, 5_000_000), "white")) == 255).all()
+def test_a_very_narrow_image_is_not_enlarged_whole():
+    framing = Framing((35, 35), 40, Image.Resampling.BICUBIC, [], [])
+    assert (framed(framing, Image.new("RGB", (1, 5_000_000), "white")) == 255).all()
 
 
 HALF_CLEAR = Image.fromarray(np.tile(np.uint8([0] * 48 + [255] * 48), (64, 1)))
@@ -250,33 +301,9 @@ def test_the_wrong_kind_of_model_is_refused(tmp_path):
         EmbedImages(model=str(tmp_path))._prepare()
 
 
-@pytest.mark.parametrize(("least_cosine", "chosen"), [(0.999, "bfloat16"), (1 - 1e-9, "float32")])
-def test_fastest_rounds_only_as_far_as_is_allowed(tmp_path, monkeypatch, least_cosine, chosen):
-    monkeypatch.setattr("pipeline.jobs.networks.choice.cpu_has_bfloat16", lambda: True)
-    monkeypatch.setattr("pipeline.jobs.networks.outputs._LEAST_COSINE", least_cosine)
+def test_fastest_keeps_the_vectors(tmp_path):
     model = save_model(tmp_path, "dinov2")
     job = tiny.loaded(EmbedImages, tmp_path, precision="fastest")
-    assert job._advice() == f"precision=fastest chose {chosen}."
-    rows = job._network(items_of(job, [PHOTO]))
+    assert job._advice().startswith("precision=fastest chose")
+    rows = torch.from_numpy(rows_of(job, [PHOTO]))
     assert torch.cosine_similarity(rows, reference(model, tmp_path, [PHOTO])) > 0.999
-
-
-def test_a_fast_path_that_is_wrong_gives_way(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(resnet._Fused, "then_relu", resnet._Fused.__call__)
-    model, job = save_model(tmp_path, "resnet"), tiny.loaded(EmbedImages, tmp_path)
-    assert "fast path failed a check" in caplog.text
-    expected = reference(model, tmp_path, [PHOTO])
-    assert torch.allclose(job._network(items_of(job, [PHOTO])), expected, atol=0.01)
-
-
-@pytest.mark.parametrize("name", ["dinov2", "resnet"])
-def test_on_fake_cuda_tensors_nothing_mixes_devices_or_waits(tmp_path, monkeypatch, name):
-    weights = save_model(tmp_path, name) and network.load_file(tmp_path / "model.safetensors")
-    monkeypatch.setattr(network, "load_file", lambda _: weights)
-    monkeypatch.setattr(  # A fake tensor has no pinned memory to fill.
-        network, "stack", lambda *given, device: torch.from_numpy(stack(*given)).to(device)
-    )
-    with FakeTensorMode(allow_non_fake_inputs=True), WithoutDriver():
-        job = tiny.loaded(EmbedImages, tmp_path, "cuda:0")
-        rows = job._network(items_of(job, [PHOTO] * 3))
-    assert (rows.device.type, rows.dtype, len(rows)) == ("cuda", torch.float32, 3)

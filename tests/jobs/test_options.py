@@ -35,12 +35,20 @@ class Defines(Embed):
         return 5
 
 
+class HasARevision(Embed):
+    revision = 7
+
+    def setup_db(self, db):
+        db.revisions.insert_one({"number": self.revision})
+
+
 class Sets(Embed):
     prefix = "passage: "
 
 
 # Computed by release 0.1.0. If one changes, an upgrade recomputes its users' results.
 RELEASED_SALTS = [
+    ("HasARevision", {}, "ad2efcae2a018a433107704d8fde5561"),
     ("embed", {}, "ad2efcae2a018a433107704d8fde5561"),
     ("classify", {}, "096c1b06af2799d621c6d2a8428a4408"),
     (
@@ -112,6 +120,20 @@ def test_texts_and_queries_get_their_own_prefixes_and_the_vector_its_field(model
     stored, query = job.infer(items)
     assert stored.pop("vector").shape == query.pop("vector").shape == (64,)
     assert (stored, query) == ({"text": "tea"}, {})
+
+
+@pytest.mark.parametrize("use", ["embed", "classify", "embed-images", "classify-images"])
+def test_newer_options_count_only_when_they_are_not_at_their_defaults(use):
+    newer = {"revision": ("", "v2")}
+    newer |= {"into": ("", "tone"), "scores": (False, True)} if "classify" in use else {}
+    assert load(use, **{name: default for name, (default, _) in newer.items()})[1] == load(use)[1]
+    for name, (_, other) in newer.items():
+        assert load(use, **{name: other})[1] != load(use)[1]
+
+
+def test_a_folder_has_no_revision(model):
+    with pytest.raises(UsageError, match="is a folder, so it has no revision 'v2'"):
+        load(model=model, revision="v2")[0]._prepare()
 
 
 def test_a_query_is_never_split(model):

@@ -40,8 +40,8 @@ def byte_level():
 def folders(tmp_path_factory):
     folders = [tmp_path_factory.mktemp("tokenizer") for _ in range(2)]
     for folder, tokenizer in zip(folders, (tiny.wordpiece(), byte_level()), strict=True):
-        tokenizer.save(str(folder / "tokenizer.json"))
-        (folder / "config.json").write_text("{}")
+        tiny.save_model(folder, vocab_size=512)
+        tiny.save_tokenizer(folder, tokenizer)
     return list(map(str, folders))
 
 

@@ -66,7 +66,7 @@ class Library:
     def vectors(self, texts, **options):
         job = Embed(**{"model": self.model, **options})
         job.load_model("cpu")
-        return job._network(tiny.tokens_of(job, texts)).numpy()
+        return tiny.vectors(job, texts)
 
     def embed(self, records=RECORDS, **options):
         vectors = self.vectors([each["text"] for each in records], **options)
@@ -194,7 +194,9 @@ def test_a_query_goes_through_a_subclasss_infer_or_provably_need_not(library):
 def test_an_image_finds_its_like(library, home):
     test_images.save_model(home, "vit")
     library.model, job = str(home), tiny.loaded(EmbedImages, home)
-    vectors = job._network([job.preprocess({"path": each}) for each in test_images.PHOTOS])
+    vectors = job._network(
+        [job.preprocess({"path": each})["pixels"] for each in test_images.PHOTOS]
+    )
     library.put([{"_id": n, "embedding": each} for n, each in enumerate(vectors)], EmbedImages)
     test_images.PHOTO.save(small := home / "small.png")
     assert ids(library.search(small, EmbedImages, collection="embed")) == [1, 0]

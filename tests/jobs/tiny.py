@@ -1,5 +1,6 @@
 """Tiny models with random weights, and tokenizers that need no download."""
 
+import json
 import string
 
 import numpy as np
@@ -21,27 +22,63 @@ def wordpiece(letters=string.ascii_lowercase + string.digits, **normalizing):
     return tokenizer
 
 
-def save_model(folder, family="bert", labels=0, **settings):
+SETTINGS = {  # What a family needs beside the usual sizes. Windows are shorter than long texts.
+    "distilbert": {"hidden_dim": 128},
+    "modernbert": {"local_attention": 16, "cls_token_id": 2, "sep_token_id": 3},
+    "qwen3": {"num_key_value_heads": 1, "head_dim": 32},
+    "gemma3_text": {
+        "num_key_value_heads": 1,
+        "head_dim": 32,
+        "sliding_window": 16,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "use_bidirectional_attention": True,
+    },
+    "t5": {"d_ff": 128, "d_kv": 32},
+    "convbert": {"embedding_size": 64},
+}
+
+
+def save_model(folder, family="bert", labels=0, kind=None, **settings):
     """Returns transformers' model. Its weights are large enough for every part to matter."""
     import torch
     import transformers
 
     torch.manual_seed(0)
     sizes = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
-    sizes["hidden_dim" if family == "distilbert" else "intermediate_size"] = 128
-    config = transformers.AutoConfig.for_model(
-        family, vocab_size=128, max_position_embeddings=162, pad_token_id=1, **sizes | settings
-    )
+    sizes |= {"intermediate_size": 128, "vocab_size": 128, "max_position_embeddings": 162}
+    tokens = {"pad_token_id": 1, "bos_token_id": 2, "eos_token_id": 3}
+    settings = sizes | tokens | SETTINGS.get(family, {}) | settings
+    config = transformers.AutoConfig.for_model(family, **settings)
     config.num_labels = labels or 2
-    kind = transformers.AutoModelForSequenceClassification if labels else transformers.AutoModel
-    model = kind.from_config(config).eval()
+    kind = kind or ("AutoModelForSequenceClassification" if labels else "AutoModel")
+    model = getattr(transformers, kind).from_config(config).eval()
     with torch.no_grad():
         for name, weights in model.named_parameters():
             weights += torch.randn_like(weights) * (1 if "relative" in name else 0.05)
     model.save_pretrained(folder)
-    wordpiece().save(str(folder / "tokenizer.json"))
-    (folder / "tokenizer_config.json").write_text('{"model_max_length": 160}')
+    save_tokenizer(folder, wordpiece())
     return model
+
+
+def save_tokenizer(folder, tokenizer):
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"tokenizer_class": "TokenizersBackend", "model_max_length": 160}
+    padding = {"pad_token": "[PAD]"} if tokenizer.token_to_id("[PAD]") else {}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings | padding))
+
+
+def edit(file, **changes):
+    """Changes a JSON file. None removes a key."""
+    before = json.loads(file.read_text()) if file.exists() else {}
+    kept = {name: value for name, value in before.items() if name not in changes}
+    file.write_text(json.dumps(kept | {k: v for k, v in changes.items() if v is not None}))
+
+
+def save_overflowing(folder, labels=0):
+    """A Gemma 3 whose numbers outgrow float16 on texts with the word "kettle", and only those."""
+    model = save_model(folder, "gemma3_text", labels)
+    model.get_input_embeddings().weight.data[wordpiece().token_to_id("kettle")] = 30_000
+    model.save_pretrained(folder)
 
 
 def texts(count, most_words=60):
@@ -54,6 +91,10 @@ def loaded(kind, folder, device="cpu", **options):
     job = kind(model=str(folder), **options)
     job.load_model(device)
     return job
+
+
+def vectors(job, some_texts):
+    return job._network(tokens_of(job, some_texts))
 
 
 def tokens_of(job, some_texts):

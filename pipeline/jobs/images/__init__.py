@@ -1,2 +1,1 @@
-"""The built-in jobs on images. The pool imports only `jobs`, `decoding` and `framing`, and so not
-torch."""
+"""The built-in jobs on images."""

@@ -5,22 +5,18 @@ import os
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from pipeline.core.errors import BadRecord, CannotFinish, UsageError, install_hint, suggestion
-from pipeline.jobs.base import ModelJob, importing_for_good, without
+from pipeline.core.errors import BadRecord, UsageError, install_hint, suggestion
+from pipeline.jobs.base import ModelJob, without
+from pipeline.jobs.labelling import LabellingJob
 from pipeline.records.identity import MISSING, field
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from pipeline.jobs.images.framing import Framing, Pixels
-
-_PROCESSOR = "preprocessor_config.json"
 
 
 class ImageJob(ModelJob):
     image: str = "path"
+
+    _model_input = "pixels"
 
     def __init_subclass__(cls) -> None:
         if "name" not in vars(cls) and cls.name in ("embed-images", "classify-images"):
@@ -37,8 +33,10 @@ class ImageJob(ModelJob):
         return list(dict.fromkeys([self.image, *(self.keep or ())]))
 
     def _prepare(self) -> None:
-        super()._prepare()
-        _ = self._framing
+        _ = self._image_inputs
+
+    def _lengths(self, inputs: list[Any]) -> list[int]:
+        return [1] * len(inputs)
 
     def _source_of(self, record: dict[str, Any]) -> Path | bytes:
         value = field(record, self.image)
@@ -59,60 +57,33 @@ class ImageJob(ModelJob):
             )
         return self.path(value)
 
-    def _pixels_of(self, source: Path | bytes) -> "Pixels":
-        frame = self._framing.frame
+    def _pixels_of(self, source: Path | bytes) -> Any:
+        input_of = self._image_inputs
         from pipeline.jobs.images.decoding import decoded
 
-        return frame(decoded(source))
-
-    def _is_whole(self, folder: Path) -> bool:
-        return all((folder / name).exists() for name in ("config.json", _PROCESSOR))
+        return input_of(decoded(source))
 
     @cached_property
-    def _framing(self) -> "Framing":
+    def _image_inputs(self) -> Callable[[Any], Any]:
         if importlib.util.find_spec("PIL") is None:
             raise UsageError(f"The {self.name} job needs Pillow. {install_hint('torch')}")
+        model = self._hub_model
         from pipeline.jobs.images.decoding import leave_size_warnings_to_us
-        from pipeline.jobs.images.framing import framing_for
+        from pipeline.models.framing import image_inputs
 
         leave_size_warnings_to_us()
-        processor, kind = self._json(_PROCESSOR), self._json("config.json").get("model_type", "")
-        try:
-            if not processor:
-                raise ValueError(f"it has no {_PROCESSOR}")
-            return framing_for(self._files, processor, kind)
-        except Exception as error:
-            raise CannotFinish(
-                f"The {self.name} job cannot use the model {self.model!r}: {error}. Choose a "
-                "transformers model for images, or write a job of your own."
-            ) from None
-
-    def _load_network(
-        self, device: str, classifies: bool, loss: "Callable[[Tensor, Tensor], float]"
-    ) -> None:
-        with importing_for_good():
-            from pipeline.jobs.images.network import Model, load_image_network
-
-        model = Model(self.model, self._files, self._json("config.json"), self._framing, classifies)
-        self._arithmetic, self._network = load_image_network(model, device, self.precision, loss)
+        return image_inputs(model)
 
 
 class EmbedImages(ImageJob):
     name = "embed-images"
     model: str = "facebook/dinov2-small"
 
+    _model_task = "embed-images"
     _vector_field = "embedding"
 
-    def load_model(self, device: str) -> None:
-        with importing_for_good():
-            from pipeline.jobs.networks.choice import cpu_has_bfloat16
-            from pipeline.jobs.networks.outputs import vector_loss
-
-        self._load_network(device, False, vector_loss)
-        self._gains_from_fastest = device == "cpu" and cpu_has_bfloat16()
-
-    def infer(self, items: list[Any]) -> list[Any]:
-        return self._results(items, {self._vector_field: self._network(items)})
+    def _columns(self, inputs: list[Any]) -> dict[str, Any]:
+        return {self._vector_field: self._network(inputs)}
 
     def _query_item(self, path: str | os.PathLike[str]) -> dict[str, Any]:
         """What `infer` takes for a search's query, whose name is from the working folder."""
@@ -124,16 +95,8 @@ class EmbedImages(ImageJob):
             raise UsageError(str(error)) from None
 
 
-class ClassifyImages(ImageJob):
+class ClassifyImages(ImageJob, LabellingJob):
     name = "classify-images"
     model: str = "microsoft/resnet-50"
 
-    def load_model(self, device: str) -> None:
-        with importing_for_good():
-            from pipeline.jobs.networks.outputs import Labels
-
-        self._labels = Labels(self._json("config.json"))
-        self._load_network(device, True, self._labels.loss)
-
-    def infer(self, items: list[Any]) -> list[Any]:
-        return self._results(items, self._labels.columns(self._network(items)))
+    _model_task = "classify-images"

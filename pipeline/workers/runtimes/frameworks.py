@@ -1,5 +1,7 @@
 """Picks the runtime by what the job has imported, so that we import no framework ourselves."""
 
+import contextlib
+import gc
 import sys
 
 from pipeline.workers.runtimes.base import Runtime
@@ -8,18 +10,29 @@ from pipeline.workers.runtimes.base import Runtime
 _OTHERS = "onnxruntime", "jax", "cupy", "tensorrt", "ctranslate2", "llama_cpp", "paddle", "xgboost"
 
 
+def import_torch() -> None:
+    """It makes millions of objects that never die, and scanning them takes over a second."""
+    gc.disable()
+    with contextlib.suppress(ImportError):  # The job says how to install it.
+        import torch  # noqa: F401
+    gc.freeze()
+    gc.enable()
+
+
 def uses_another_framework() -> bool:
     return any(map(sys.modules.get, _OTHERS))
 
 
-def imported_runtimes(on_gpu: bool, memory_fraction: float, stores: bool) -> list[Runtime]:
+def imported_runtimes(
+    on_gpu: bool, memory_fraction: float, stores: bool, gpu_number: int = 0
+) -> list[Runtime]:
     """One for each framework in use, the likeliest to run the model first."""
     runtimes: list[Runtime] = []
     # Once TensorFlow runs the model, a torch that merely works must not vouch for the GPU.
     if sys.modules.get("torch") and (_torch_holds_gpu_memory() or not tensorflow_has_started()):
         from pipeline.workers.runtimes.torch import TorchRuntime
 
-        runtimes.append(TorchRuntime(on_gpu, memory_fraction, as_arrays=stores))
+        runtimes.append(TorchRuntime(on_gpu, memory_fraction, stores, gpu_number))
     if sys.modules.get("tensorflow"):
         from pipeline.workers.runtimes.tensorflow import TensorFlowRuntime
 

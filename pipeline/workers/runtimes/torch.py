@@ -1,6 +1,7 @@
 """PyTorch: inference mode, a CUDA stream per lane, and pinned copies."""
 
 import contextlib
+import threading
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -27,8 +28,12 @@ def _stacked(group: list[_Pending], is_ours: bool) -> torch.Tensor:
 
 
 class TorchRuntime(Runtime):
-    def __init__(self, on_gpu: bool, memory_fraction: float, as_arrays: bool) -> None:
+    def __init__(
+        self, on_gpu: bool, memory_fraction: float, as_arrays: bool, gpu_number: int = 0
+    ) -> None:
         super().__init__(on_gpu, memory_fraction)
+        self._gpu = f"cuda:{gpu_number}"
+        self._of_thread = threading.local()
         self._as_arrays = as_arrays
         self._model_bytes = 0
         self._last_turn: Any = None
@@ -44,8 +49,8 @@ class TorchRuntime(Runtime):
         return None
 
     def probe(self) -> None:
-        torch.ones(1, device="cuda").add_(1).item()
-        cuda.synchronize()
+        torch.ones(1, device=self._gpu).add_(1).item()
+        cuda.synchronize(self._gpu)
 
     def before_load(self) -> None:
         if self.on_gpu:
@@ -57,7 +62,7 @@ class TorchRuntime(Runtime):
     def after_load(self) -> None:
         super().after_load()
         if self.on_gpu:
-            cuda.synchronize()  # The lanes' streams do not wait for the weights to be copied.
+            cuda.synchronize(self._gpu)  # The lanes' streams do not wait for the weights' copies.
             self._model_bytes = cuda.memory_allocated()
 
     def use_threads(self, count: int) -> None:
@@ -66,7 +71,9 @@ class TorchRuntime(Runtime):
 
     @contextlib.contextmanager
     def lane(self) -> Iterator[None]:
-        stream = cuda.stream(cuda.Stream()) if self.on_gpu else contextlib.nullcontext()
+        if self.on_gpu and not hasattr(self._of_thread, "stream"):
+            self._of_thread.stream = cuda.Stream(self._gpu)  # Only it reuses what it has cached.
+        stream = cuda.stream(self._of_thread.stream) if self.on_gpu else contextlib.nullcontext()
         with super().lane(), stream:
             yield
 

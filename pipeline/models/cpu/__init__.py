@@ -1,0 +1,1 @@
+"""Runs a model on the CPU with OpenVINO. Only `export` imports torch."""
