@@ -1,6 +1,10 @@
 """Real processes on a faked driver, so these run without a GPU."""
 
+import numpy as np
 import pytest
+
+from pipeline.jobs.embed import Embed
+from tests.jobs import tiny
 
 GIB = 2**30
 
@@ -257,3 +261,92 @@ def test_a_torch_without_cuda_does_not_take_the_gpu_from_another_framework(proje
     project.records(1)
     assert "NOT BEING USED" not in project.run().stderr
     assert project.stored()[0]["on"] == "cuda:0"
+
+
+def test_try_falls_back_to_the_cpu_as_a_run_does(project, plug_in):
+    plug_in(gpu("GPU-a"))
+    tiny.save_model(model := project.folder / "model")
+    Embed(model=str(model)).load_model("cpu")
+    project.records([{"text": "tea"}])
+    words = "try", "input.jsonl", "--job", "embed", "--option", f"model={model}"
+    said = project.cli(*words).stderr
+    assert "GPU 0 (Fake) IS NOT BEING USED: torch" in said and "s on cpu" in said
+
+
+def test_inline_map_uses_the_chosen_gpu_and_one_stream(project, plug_in):
+    plug_in(gpu("GPU-a"), gpu("GPU-b"))
+    script = """
+        import json, fake_cuda, pipeline
+
+        class Where(pipeline.Job):
+            def load_model(self, device):
+                return device
+
+            def infer(self, items):
+                streams.add(stream := fake_cuda.current_stream())
+                return [(self.model, stream.device)] * len(items)
+
+        streams, settings = set(), {"device.use": ["cuda:1"]}
+        places = set(pipeline.map(Where, [{}] * 99, inline=True, set=settings))
+        print(json.dumps([*places, len(streams)]))
+    """
+    assert project.python(script).json == [["cuda:1", "cuda:1"], 1]
+
+
+def test_consumers_share_the_memory_fraction_which_holds_before_a_built_in_model_loads(
+    project, plug_in
+):
+    plug_in(gpu("GPU-a"))
+    tiny.save_model(model := project.folder / "model")
+    project.job(f"""
+        from pipeline.jobs.embed import Embed
+        from pipeline.workers import model
+
+        model.import_torch = lambda: __import__("fake_cuda")
+
+        class Mine(Embed):
+            model: str = {str(model)!r}
+
+            def load_model(self, device):
+                import fake_cuda
+
+                note("fractions", fake_cuda.memory_fraction())
+                super().load_model("cpu")
+    """)
+    Embed(model=str(model)).load_model("cpu")
+    project.records([{"text": "tea"}])
+    project.run("--set", 'device.use=["cuda:0", "cuda:0"]', "--set", "device.memory_fraction=0.5")
+    assert set(project.notes("fractions")) == {"0.25"}
+
+
+def test_any_model_gets_little_padding_on_a_gpu(project, plug_in):
+    plug_in(gpu("GPU-a", 80))
+    tiny.save_model(model := project.folder / "model", "qwen3", max_position_embeddings=2048)
+    tiny.edit(model / "tokenizer_config.json", model_max_length=2048)
+    project.job(f"""
+        import fake_cuda, torch
+        from pipeline.jobs.embed import Embed
+        from pipeline.models import library
+
+        class Mine(Embed):
+            model: str = {str(model)!r}
+            keep: list[str] = []
+            key = "id"
+
+            def load_model(self, device):
+                library.LIMITS["cpu"] = library.LIMITS["cuda"]
+                self._network = library.LibraryNetwork(self._hub_model, "cpu", torch.float32)
+                self._network.module = self._count
+
+            def _count(self, ids, mask):
+                note("pieces", f"{{mask.numel()}} {{int(mask.sum())}}")
+                time.sleep(mask.numel() / 1e6)
+                return torch.ones(len(ids), 4)
+    """)
+    Embed(model=str(model))._prepare()
+    lengths = np.random.default_rng(0).lognormal(np.log(55), 0.9, 30_000).astype(int)
+    project.records({"id": n, "text": "a " * length} for n, length in enumerate(lengths))
+    assert project.run().counts == {"stored": 30_000}
+    cells, tokens = np.array([line.split() for line in project.notes("pieces")], int).T
+    print(f"{cells.sum() / tokens.sum():.3f} cells for each token")
+    assert cells.sum() <= 1.2 * tokens.sum() and cells.max() <= 2**15

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from pipeline.host.gpus import find_gpus
+from pipeline.models.outputs import relative_error
 from tests.jobs import tiny
 from tests.support.project import Project
 from tests.support.servers import Mongod
@@ -53,33 +54,68 @@ signal.pause()
 """
 
 
-GRAPHS = """
-    import json, torch
+# For each case it prints the precision, whether graphs were used, and the error against the CPU.
+AGAINST_THE_CPU = """
+    import json, numpy, torch
     from concurrent.futures import ThreadPoolExecutor
+    from pathlib import Path
     from pipeline.jobs.classify import Classify
     from pipeline.jobs.embed import Embed
+    from pipeline.models.gpu.graphs import Graphs
+    from pipeline.models.library import LibraryNetwork
+    from pipeline.models.outputs import relative_error
     from tests.jobs import tiny
+
+    replays, call = [], Graphs.__call__
+
+    def without_waiting(graphs, batch):
+        replays.append(len(batch))
+        torch.cuda.set_sync_debug_mode("error" if len(batch) == 7 else "default")
+        try:
+            return call(graphs, batch)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
 
     def on_own_stream(network, batch):
         with torch.cuda.stream(torch.cuda.Stream() if DEVICE != "cpu" else None):
-            rows = [network(batch) for _ in range(3)][0]  # Later calls must leave it alone.
-            return rows.cpu()
+            return [network(batch) for _ in range(3)][0]  # Later calls must leave it alone.
 
-    for family in tiny.FAMILIES:
-        tiny.save_model(folder := Path(family), family, labels=3)
+    for number, (family, settings) in enumerate(MODELS):
+        tiny.save_model(folder := Path(str(number)), family, labels=3, **settings)
+        most = settings.get("max_position_embeddings", 162) - 2
+        tiny.edit(folder / "tokenizer_config.json", model_max_length=most)
         for kind, precision in (Embed, "float32"), (Embed, "auto"), (Classify, "fastest"):
-            exact = tiny.loaded(kind, folder)
-            network = tiny.loaded(kind, folder, DEVICE, precision=precision)._network
-            batches = [tiny.tokens_of(exact, tiny.texts(*each)) for each in SIZES]
-            if DEVICE != "cpu":
-                torch.cuda.synchronize()
-                torch.cuda.set_sync_debug_mode("error")
-                network(batches[-1])
-                torch.cuda.set_sync_debug_mode("default")
+            job = tiny.loaded(kind, folder, DEVICE, precision=precision)
+            batches = [tiny.tokens_of(job, tiny.texts(*each)) for each in SIZES]
+            replays.clear()
+            Graphs.__call__ = without_waiting
+            job._network(tiny.tokens_of(job, tiny.texts(7)))
+            Graphs.__call__ = call
             with ThreadPoolExecutor(4) as threads:
-                results = threads.map(on_own_stream, [network] * len(batches), batches)
-            error = (torch.cat(list(results)) - exact._network(sum(batches, []))).abs().max()
-            print(json.dumps([precision, type(network).__name__, float(error)]))
+                results = list(threads.map(on_own_stream, [job._network] * len(batches), batches))
+            expected = LibraryNetwork(job._hub_model, "cpu", torch.float32)(sum(batches, []))
+            error = relative_error(numpy.concatenate(results), expected)
+            print(json.dumps([precision, bool(replays), error]))
+"""
+
+STACKING = """
+    import numpy, torch
+    from pipeline import stack
+
+    class Results(Job):
+        key = "id"
+        thread_safe = True
+
+        def preprocess(self, record):
+            return {"row": numpy.full(1 + record["id"] % 50, record["id"], numpy.float32)}
+
+        def load_model(self, device):
+            return device
+
+        def infer(self, items):
+            if self.model != "cpu":
+                torch.cuda._sleep(2_000_000)  # The copy then runs long after stack has returned.
+            return {"most": stack(items, "row", pad=0, device=self.model).amax(1)}
 """
 
 
@@ -101,15 +137,64 @@ def project(tmp_path, server):
         yield project
 
 
-def test_graphs_never_wait_and_give_each_stream_the_cpus_results(project):
+LONG = {"max_position_embeddings": 2050}
+CASES = {  # The models, the most words of a long text, and whether graphs run them.
+    "families": ([(family, {}) for family in tiny.FAMILIES], 160, True),
+    "head sizes": ([("bert", {"hidden_size": size}) for size in (24, 128, 256)], 160, True),
+    "long texts": ([("bert", LONG), ("mpnet", LONG)], 2000, True),
+    "transformers": ([(x, LONG) for x in ("modernbert", "qwen3", "gemma3_text")], 2000, False),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_each_stream_gets_the_cpus_rows_and_graphs_never_wait(project, case):
+    models, words, has_graphs = CASES[case]
     device, many = ("cpu", 30) if REHEARSAL else ("cuda:0", 3000)
-    sizes = [(1, 5), (7, 160), (many, 12), (many // 3, 160), (100, 30), (many, 60)]
-    setup = f"\n    from pathlib import Path\n    DEVICE, SIZES = {device!r}, {sizes}"
-    run = project.python(setup + GRAPHS)
-    assert "fast path failed" not in run.stderr and len(run.lines) == 3 * len(tiny.FAMILIES)
-    for precision, network, error in run.lines:
-        assert REHEARSAL or network == "Graphs"
+    sizes = [(1, 5), (9, words), (many, 12), (many // 3, 160), (100, 30), (many, 60)]
+    setup = f"\n    DEVICE, SIZES, MODELS = {device!r}, {sizes}, {models}"
+    run = project.python(setup + AGAINST_THE_CPU)
+    assert "fast path failed" not in run.stderr and len(run.lines) == 3 * len(models)
+    for precision, used_graphs, error in run.lines:
+        assert REHEARSAL or used_graphs == has_graphs
         assert error < (1e-4 if precision == "float32" else 3e-2)
+
+
+@pytest.mark.parametrize("precision", ["auto", "float16"])
+def test_a_model_that_overflows_in_float16_stores_only_right_vectors(project, precision):
+    tiny.save_overflowing(model := project.folder / "gemma")
+    project.records({"id": n, "text": text} for n, text in enumerate(tiny.texts(300, 20)))
+    flags = "--job", "embed", "--key", "id", "--option", f"model={model}"
+    project.run(*flags, "--collection", "cpu", "--set", "device.use=cpu")
+    run = project.run(*flags, "--option", f"precision={precision}")
+    assert run.counts == {"stored": 300}
+    assert REHEARSAL or precision == "auto" or "computed again in" in run.stderr
+    assert relative_error(stored_vectors(project, "embed"), stored_vectors(project, "cpu")) < 5e-2
+
+
+@pytest.mark.parametrize("family", ["dinov2", "resnet"])
+def test_images_get_the_cpus_vectors(project, family):
+    image = pytest.importorskip("PIL.Image")
+    tiny.save_image_model(model := project.folder / "model", family)
+    chance = np.random.default_rng(0)
+    for number in range(300):
+        pixels = chance.integers(256, size=(6, 9, 3), dtype=np.uint8)
+        image.fromarray(pixels).resize((90, 60)).save(project.folder / f"{number}.png")
+    project.records({"path": f"{number}.png"} for number in range(300))
+    flags = "--job", "embed-images", "--key", "path", "--option", f"model={model}"
+    project.run(*flags, "--collection", "cpu", "--set", "device.use=cpu")
+    assert project.run(*flags, "--collection", "gpu").counts == {"stored": 300}
+    assert relative_error(stored_vectors(project, "gpu"), stored_vectors(project, "cpu")) < 2e-2
+
+
+def test_stack_puts_each_batchs_own_rows_on_the_device(project):
+    project.job(STACKING)
+    project.records(3000)
+    project.run("--set", "device.streams=3", "--set", "device.batch_size=16")
+    assert [each["most"] for each in project.stored()] == list(range(3000))
+
+
+def stored_vectors(project, collection):
+    return np.array([each["embedding"].as_vector().data for each in project.stored(collection)])
 
 
 def test_embed_on_several_streams_gives_the_cpus_vectors(project):
@@ -121,7 +206,7 @@ def test_embed_on_several_streams_gives_the_cpus_vectors(project):
         job = "--job", "embed", "--key", "id", "--option", f"model={project.folder / 'bert'}"
         run = project.run(*job, "--collection", collection, *flags)
         assert run.counts == {"stored": 1500} and "fast path failed" not in run.stderr
-        return np.array([each["embedding"].as_vector().data for each in project.stored(collection)])
+        return stored_vectors(project, collection)
 
     expected = vectors("cpu", "--set", "device.use=cpu")
     streams = "--set", "device.streams=4", "--set", "device.batch_size=16"
@@ -145,12 +230,13 @@ def test_results_left_on_the_device_are_not_read_early_or_overwritten(project, t
             def infer(self, items):
                 device = self.buffer.device
                 rows = torch.tensor([[item["id"]] * 4 for item in items], device=device).float()
-                if device.type == "cuda":
-                    note("streams", torch.cuda.current_stream().cuda_stream)
-                    torch.cuda._sleep(5_000_000)  # So that the host runs ahead of the device.
                 rows = rows * 2
                 if not self.thread_safe:
                     rows = self.buffer[: len(items)].copy_(rows)
+                if device.type == "cuda":
+                    note("streams", torch.cuda.current_stream().cuda_stream)
+                    # The next call, unless it waits, overwrites the buffer before it is copied.
+                    torch.cuda._sleep(5_000_000)
                 return [{{"twice": row, "on": device.type}} for row in rows]
     """)
     project.records(2000)

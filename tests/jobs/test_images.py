@@ -22,25 +22,12 @@ from pipeline.models.card import Framing
 from pipeline.models.cpu.runtime import CompiledNetwork
 from pipeline.models.framing import framed
 from tests.jobs import tiny
+from tests.jobs.tiny import BIT, CONVNEXT, IMAGE_MODELS, LAYERS, MEANS, MOBILE
 
 SAMPLES = distribution("scikit-learn").locate_file("sklearn/datasets/images")
 PHOTOS = [SAMPLES / "china.jpg", SAMPLES / "flower.jpg"]
 PHOTO = Image.open(PHOTOS[1]).resize((96, 64))
 GREY = PHOTO.convert("L")
-MEANS = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.2, 0.3, 0.4]}
-LAYERS = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "patch_size": 8}
-STAGES = {"embedding_size": 8, "hidden_sizes": [16, 32], "depths": [2, 2]}
-BIT = {"image_processor_type": "BitImageProcessor", "size": {"shortest_edge": 40}, "crop_size": 35}
-CONVNEXT = {"feature_extractor_type": "ConvNextFeatureExtractor", "size": 32}
-# It swaps red and blue, so only the library can prepare its images.
-MOBILE = {"image_processor_type": "MobileViTImageProcessor", "size": 72, "crop_size": 64}
-MODELS = {  # The model's type and sizes, and its processor.
-    "vit": ("vit", LAYERS | {"image_size": 32, "intermediate_size": 64}, {"size": 32}),
-    "dinov2": ("dinov2", LAYERS | {"image_size": 56}, BIT),
-    "resnet": ("resnet", STAGES, CONVNEXT),
-    "mobilevit": ("mobilevit", {"image_size": 64}, MOBILE),
-    "convnext": ("convnext", STAGES | {"num_stages": 2}, CONVNEXT),
-}
 
 
 def saved(image, format="PNG", **options):
@@ -52,19 +39,6 @@ def png_claiming(width, height):
     header = b"IHDR" + struct.pack(">II5B", width, height, 8, 0, 0, 0, 0)
     whole = saved(GREY)
     return whole[:12] + header + struct.pack(">I", zlib.crc32(header)) + whole[33:]
-
-
-def save_model(folder, name, classifies=False):
-    kind, sizes, processor = MODELS[name]
-    torch.manual_seed(0)
-    auto = transformers.AutoModelForImageClassification if classifies else transformers.AutoModel
-    model = auto.from_config(transformers.AutoConfig.for_model(kind, num_labels=5, **sizes)).eval()
-    for weights in model.state_dict().values():
-        if weights.is_floating_point():
-            weights += torch.randn_like(weights) * 0.1
-    model.save_pretrained(folder)
-    (folder / "preprocessor_config.json").write_text(json.dumps(processor | MEANS))
-    return model
 
 
 def reference(model, folder, images):
@@ -115,9 +89,9 @@ def test_classify_images_merges_transformers_labels_for_bytes(project):
 
 
 @pytest.mark.parametrize("kind", [EmbedImages, ClassifyImages])
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", IMAGE_MODELS)
 def test_each_network_gives_transformers_rows(tmp_path, caplog, name, kind):
-    model = save_model(tmp_path, name, kind is ClassifyImages)
+    model = tiny.save_image_model(tmp_path, name, kind is ClassifyImages)
     job, images = tiny.loaded(kind, tmp_path), [PHOTO.rotate(30 * n) for n in range(9)]
     expected = reference(model, tmp_path, images).numpy()
     assert abs(rows_of(job, images) - expected).max() < 0.003 * expected.std()
@@ -157,7 +131,7 @@ def test_a_model_that_keeps_each_images_shape_gives_its_features(tmp_path):
 
 
 def test_labels_can_go_under_one_field_with_every_score(tmp_path):
-    model = save_model(tmp_path, "resnet", classifies=True)
+    model = tiny.save_image_model(tmp_path, "resnet", classifies=True)
     job = tiny.loaded(ClassifyImages, tmp_path, into="kind", scores=True)
     scores, order = reference(model, tmp_path, [PHOTO])[0].softmax(0).sort(descending=True)
     expected = [
@@ -193,7 +167,7 @@ def test_a_model_of_images_and_text_embeds_the_image(tmp_path):
     ],
 )
 def test_pixels_are_the_processors_whatever_the_shape(tmp_path, settings, is_usual):
-    save_model(tmp_path, "resnet")
+    tiny.save_image_model(tmp_path, "resnet")
     (tmp_path / "preprocessor_config.json").write_text(json.dumps(settings | MEANS))
     processor = transformers.AutoImageProcessor.from_pretrained(tmp_path, backend="pil")
     job = EmbedImages(model=str(tmp_path))
@@ -293,7 +267,7 @@ def test_a_subclass_has_a_name_of_its_own():
 
 
 def test_the_wrong_kind_of_model_is_refused(tmp_path):
-    save_model(tmp_path, "vit")
+    tiny.save_image_model(tmp_path, "vit")
     with pytest.raises(CannotFinish, match="would be random"):
         tiny.loaded(ClassifyImages, tmp_path)
     (tmp_path / "preprocessor_config.json").unlink()
@@ -302,7 +276,7 @@ def test_the_wrong_kind_of_model_is_refused(tmp_path):
 
 
 def test_fastest_keeps_the_vectors(tmp_path):
-    model = save_model(tmp_path, "dinov2")
+    model = tiny.save_image_model(tmp_path, "dinov2")
     job = tiny.loaded(EmbedImages, tmp_path, precision="fastest")
     assert job._advice().startswith("precision=fastest chose")
     rows = torch.from_numpy(rows_of(job, [PHOTO]))

@@ -192,7 +192,7 @@ def test_a_query_goes_through_a_subclasss_infer_or_provably_need_not(library):
 
 
 def test_an_image_finds_its_like(library, home):
-    test_images.save_model(home, "vit")
+    tiny.save_image_model(home, "vit")
     library.model, job = str(home), tiny.loaded(EmbedImages, home)
     vectors = job._network(
         [job.preprocess({"path": each})["pixels"] for each in test_images.PHOTOS]

@@ -10,6 +10,21 @@ FAMILIES = ["bert", "roberta", "xlm-roberta", "mpnet", "distilbert"]
 SPECIAL = ["[UNK]", "[PAD]", "[CLS]", "[SEP]"]
 WORDS = ["tea", "kettle", "boils", "the", "water", "##ing", "##s"]
 
+MEANS = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.2, 0.3, 0.4]}
+LAYERS = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "patch_size": 8}
+STAGES = {"embedding_size": 8, "hidden_sizes": [16, 32], "depths": [2, 2]}
+BIT = {"image_processor_type": "BitImageProcessor", "size": {"shortest_edge": 40}, "crop_size": 35}
+CONVNEXT = {"feature_extractor_type": "ConvNextFeatureExtractor", "size": 32}
+# It swaps red and blue, so only the library can prepare its images.
+MOBILE = {"image_processor_type": "MobileViTImageProcessor", "size": 72, "crop_size": 64}
+IMAGE_MODELS = {  # The model's type and sizes, and its processor.
+    "vit": ("vit", LAYERS | {"image_size": 32, "intermediate_size": 64}, {"size": 32}),
+    "dinov2": ("dinov2", LAYERS | {"image_size": 56}, BIT),
+    "resnet": ("resnet", STAGES, CONVNEXT),
+    "mobilevit": ("mobilevit", {"image_size": 64}, MOBILE),
+    "convnext": ("convnext", STAGES | {"num_stages": 2}, CONVNEXT),
+}
+
 
 def wordpiece(letters=string.ascii_lowercase + string.digits, **normalizing):
     tokens = [*SPECIAL, *WORDS, *".,!?:", *letters, *(f"##{each}" for each in letters)]
@@ -79,6 +94,22 @@ def save_overflowing(folder, labels=0):
     model = save_model(folder, "gemma3_text", labels)
     model.get_input_embeddings().weight.data[wordpiece().token_to_id("kettle")] = 30_000
     model.save_pretrained(folder)
+
+
+def save_image_model(folder, name, classifies=False):
+    import torch
+    import transformers
+
+    kind, sizes, processor = IMAGE_MODELS[name]
+    torch.manual_seed(0)
+    auto = transformers.AutoModelForImageClassification if classifies else transformers.AutoModel
+    model = auto.from_config(transformers.AutoConfig.for_model(kind, num_labels=5, **sizes)).eval()
+    for weights in model.state_dict().values():
+        if weights.is_floating_point():
+            weights += torch.randn_like(weights) * 0.1
+    model.save_pretrained(folder)
+    (folder / "preprocessor_config.json").write_text(json.dumps(processor | MEANS))
+    return model
 
 
 def texts(count, most_words=60):

@@ -1,9 +1,12 @@
+from types import SimpleNamespace
+
 import pytest
 
-from pipeline.core.settings import WorkerSettings
-from pipeline.protocol.messages import Credit, Device
+from pipeline.core.settings import DeviceSettings, Settings, WorkerSettings
+from pipeline.protocol.messages import Credit, Device, Unusable
 from pipeline.protocol.stages import Stage
 from pipeline.scheduler.crew import Crew, Worker, WorkerState
+from pipeline.scheduler.scheduler import Scheduler
 from pipeline.scheduler.sizer import Sizer
 
 GIB = 2**30
@@ -35,3 +38,15 @@ def test_only_a_consumer_held_back_by_its_python_gets_siblings(change, consumers
         sizer.review()
         crew.slots += sizer.take_sibling() is gpu
     assert crew.slots == consumers
+
+
+@pytest.mark.parametrize("use", ["auto", "cuda"])
+def test_a_sibling_that_cannot_start_is_done_without(caplog, use):
+    gpu, crew = Device("GPU 0", "a"), Crew(Stage.INFER, 2)
+    scheduler = Scheduler.__new__(Scheduler)
+    scheduler._settings = Settings(device=DeviceSettings(use=use))
+    scheduler._staffing = SimpleNamespace(devices=[gpu, gpu], stop=lambda worker: None)
+    scheduler._siblings, scheduler._may_add_siblings = [gpu], True
+    scheduler._hear(Worker(1, crew, gpu), Unusable("the card is in exclusive mode"))
+    assert (scheduler.devices, crew.slots, scheduler._may_add_siblings) == ([gpu], 1, False)
+    assert "without the further consumer" in caplog.text and "NOT BEING USED" not in caplog.text

@@ -31,6 +31,10 @@ def poison(words="device-side assert triggered"):
     _state["poisoned"] = words
 
 
+def memory_fraction():
+    return _state.get("fraction")
+
+
 def current_stream():
     return _thread.stream
 
@@ -42,6 +46,9 @@ def _check(*_):
 
 class _Stream:
     wait_event = _check
+
+    def __init__(self, device):
+        self.device = device
 
 
 class _Event:
@@ -61,6 +68,7 @@ for name, replacement in {
     "stream": _on_stream,
     "current_stream": current_stream,
     "synchronize": _check,
+    "set_per_process_memory_fraction": lambda fraction: _state.update(fraction=fraction),
     "empty_cache": _check,
     "reset_peak_memory_stats": lambda: _state.update(peak=0),
     "max_memory_allocated": lambda: _state["peak"],
