@@ -46,5 +46,6 @@ benchmark-gpu:
 
 soak: .venv/.installed
 	$(BIN)/python -m tests.scheduler.simulation 1000000
+	$(BIN)/python -m tests.sync.simulation 1000000
 	$(BIN)/python -m benchmarks.soak
 	$(BIN)/python -m benchmarks.soak_service

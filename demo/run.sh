@@ -54,8 +54,8 @@ echo '$ pipeline run demo/tips.jsonl --job embed --key id'
 pipeline run demo/tips.jsonl
 
 say "Searching them by meaning. The answer has none of the question's main words."
-echo '$ pipeline search "how do I descale a kettle" --job embed --limit 3'
+echo '$ pipeline search "how do I descale a kettle" --limit 3'
 pipeline search "how do I descale a kettle" --limit 3
 
 say "Now ask your own question. The environment and the results are in .demo."
-echo '.demo/venv/bin/pipeline search "cooking makes me cry" --job embed --state-dir .demo/state'
+echo '.demo/venv/bin/pipeline search "cooking makes me cry" --state-dir .demo/state'

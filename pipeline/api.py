@@ -20,6 +20,7 @@ from pipeline.runs.mapping import map_records
 from pipeline.runs.oneoff import run_once
 from pipeline.runs.progress import Progress
 from pipeline.state.ledger import Request
+from pipeline.syncing.sweeping import Sweeper
 
 Runnable = Job | type[Job] | str | os.PathLike[str]
 
@@ -69,7 +70,9 @@ def _once(job: Runnable, inputs: Any, request: Request, flags: dict[str, Any]) -
     else:
         check_choice(settings.input, has_input=True)
     with Progress() as progress:
-        summary = run_once(settings, spec, request, records, progress.show)
+        summary = run_once(
+            settings, spec, request, records, progress.show, Sweeper() if request.mirror else None
+        )
     log.say(f"{summary}\n{summary.verdict}")
     return summary
 
@@ -95,7 +98,7 @@ def map(
 
 
 def search(
-    job: Runnable,
+    job: Runnable | None,
     text: str | os.PathLike[str],
     *,
     limit: int = 10,
@@ -105,18 +108,28 @@ def search(
     """The job's stored results that are nearest to the text, by exact cosine, the best first.
 
     Each is `{"score": ..., "document": ...}`. For `embed-images`, `text` names an image's file.
+    With `None` for the job, it is taken from the catalog, as by `pipeline search` with no `--job`.
     """
     from pipeline.mongo.filters import parse_filter
     from pipeline.runs.search import Search
 
     query = os.fspath(text) if isinstance(text, os.PathLike) else text
     wanted = {} if where is None else parse_filter(where)
-    return Search(*_resolve(job, flags)).nearest(query, limit, wanted)
+    settings, spec = (_settings("", flags), None) if job is None else _resolve(job, flags)
+    return Search(settings, spec).nearest(query, limit, wanted)
 
 
 def _resolve(
     job: Runnable, flags: dict[str, Any], shipped: bool = True
 ) -> tuple[Settings, JobSpec]:
+    if isinstance(job, str | os.PathLike):
+        settings = _settings(os.fspath(job), flags)
+        return settings, spec_from_settings(settings.job)
+    settings = _settings("", flags)
+    return settings, spec_from_object(job, settings.job, shipped)
+
+
+def _settings(job: str, flags: dict[str, Any]) -> Settings:
     memory_at_start.cache_clear()
     flags = {"option" if name == "options" else name: value for name, value in flags.items()}
     flags.pop("json", None)  # The summary is the return value.
@@ -124,8 +137,4 @@ def _resolve(
     for name in flags:
         if name not in known:
             raise UsageError(f"Unknown flag {name!r}. {suggestion(name, known)}")
-    if isinstance(job, str | os.PathLike):
-        settings = load_settings(Flags(job=os.fspath(job), **flags))
-        return settings, spec_from_settings(settings.job)
-    settings = load_settings(Flags(job="", **flags))
-    return settings, spec_from_object(job, settings.job, shipped)
+    return load_settings(Flags(job=job, **flags))

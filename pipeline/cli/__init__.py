@@ -8,7 +8,16 @@ import traceback
 
 import typer
 
-from pipeline.cli import calling, developing, operating, results, running, searching, submitting
+from pipeline.cli import (
+    calling,
+    developing,
+    operating,
+    results,
+    running,
+    searching,
+    submitting,
+    upkeep,
+)
 from pipeline.core import log
 from pipeline.core.errors import PipelineError
 
@@ -27,6 +36,9 @@ for name, command in {
     "plan": running.plan,
     "export": results.export,
     "search": searching.search,
+    "jobs": upkeep.jobs,
+    "recompute": upkeep.recompute,
+    "remove": upkeep.remove,
     "failures": results.failures,
     "report": results.report,
     "retry": submitting.retry,

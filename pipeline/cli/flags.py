@@ -18,6 +18,9 @@ Limit = Annotated[int | None, Option(min=1, metavar="N", help="Take only the fir
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Force = Annotated[bool, Option("--force", help="Recompute what is already stored.")]
 Profile = Annotated[bool, Option("--profile", help="Find the bottleneck's hottest lines.")]
+Where = Annotated[
+    str | None, Option(metavar="JSON", help="Only the results that match this filter.")
+]
 Command = Callable[..., None]
 
 _FLAGS: dict[str, tuple[Any, str, str]] = {
@@ -27,6 +30,7 @@ _FLAGS: dict[str, tuple[Any, str, str]] = {
         "JOB",
         "embed, classify, embed-images, classify-images, FILE.py[:NAME] or MODULE:NAME.",
     ),
+    "job_name": (str, "NAME", "The name under which its results are stored."),
     "option": (list[str], "NAME=VALUE", "An option of the job. Repeatable."),
     "key": (list[str], "FIELD", "The field that becomes _id. Repeat it for a compound key."),
     "collection": (str, "NAME", "Where results go."),
@@ -42,7 +46,9 @@ _OF_INPUT: dict[str, tuple[Any, str, str]] = {
     "where": (str, "JSON", "Only its documents that match this filter."),
     "fields": (str, "A,B.C", "Only these fields of them, and _id."),
     "in_place": (bool, "", "Merge results into the documents that they came from."),
+    "after": (list[str], "NAME", "In place: wait for this job's result. Repeatable."),
     "files": (str, "GLOB", "Make a record of each matching file in the folder INPUT."),
+    "exclude": (list[str], "GLOB", "Files that --files leaves out. Repeatable."),
 }
 
 

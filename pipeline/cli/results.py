@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from pipeline.cli.flags import Json, with_flags
+from pipeline.cli.flags import Json, Where, with_flags
 from pipeline.cli.output import open_ledger, show, show_json
 from pipeline.core import log
 from pipeline.core.errors import UsageError
@@ -17,36 +17,29 @@ from pipeline.core.errors import UsageError
 RunId = Annotated[int | None, typer.Argument(metavar="[ID]", min=1, help="A run or a submission.")]
 
 
-@with_flags("config job collection uri database state_dir set")
+@with_flags("config job job_name collection uri database state_dir set")
 def export(
     flags: Any,
     to: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write a .parquet, .jsonl or .csv file.")
     ] = None,
-    where: Annotated[
-        str | None, typer.Option(metavar="JSON", help="Only the results that match this filter.")
-    ] = None,
+    where: Where = None,
     as_json: Annotated[bool, typer.Option("--json", hidden=True)] = False,
 ) -> None:
     """Print the job's results as Extended JSON lines, or write them to a file."""
     from pipeline.core.config import load_settings
-    from pipeline.definition.spec import spec_from_settings
     from pipeline.mongo.export import check_destination, exported, save, write_lines
     from pipeline.mongo.filters import parse_filter
-    from pipeline.pools.local import describe_job
-    from pipeline.runs.server import mongo_settings
+    from pipeline.runs.upkeep import exported_jobs, results_database
 
     settings = load_settings(flags)
     wanted = {} if where is None else parse_filter(where)
     if to:
         check_destination(to)
-    collection, name = settings.job.collection, None
-    if settings.job.use or not collection:
-        info = describe_job(settings, spec_from_settings(settings.job))
-        collection, name = info.collection, None if info.custom_write else info.name
-    with mongo_settings(settings) as server:
+    with results_database(settings, wanted) as db:
+        collection, names = exported_jobs(db, settings)
         # Pages must follow the index on _id, which would keep a filter from using a better one.
-        documents = exported(server, collection, name, wanted, paged=not (to or wanted))
+        documents = exported(db, collection, names, wanted, paged=not (to or wanted))
         count = save(documents, to) if to else write_lines(documents, sys.stdout)
     if not count:
         matching = " that match --where" if wanted else ""

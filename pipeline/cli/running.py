@@ -46,7 +46,7 @@ def sync(
     if once:
         run_now(settings, Request(sources_for(inputs or (), settings.input), mirror=True), as_json)
     from pipeline.service.daemon import Daemon
-    from pipeline.service.syncing import Sync
+    from pipeline.syncing.duty import Sync
 
     sources_for(inputs or (), settings.input, lambda remark: None)  # Before the model loads.
     raise typer.Exit(Daemon(flags, Sync(inputs or ())).serve())
@@ -56,9 +56,13 @@ def run_now(settings: Any, request: Any, as_json: bool) -> NoReturn:
     from pipeline.definition.spec import spec_from_settings
     from pipeline.runs.oneoff import run_once
     from pipeline.runs.progress import Progress
+    from pipeline.syncing.sweeping import Sweeper
 
+    sweeper = Sweeper() if request.mirror else None
     with contextlib.redirect_stdout(sys.stderr), Progress() as progress:
-        summary = run_once(settings, spec_from_settings(settings.job), request, watch=progress.show)
+        summary = run_once(
+            settings, spec_from_settings(settings.job), request, None, progress.show, sweeper
+        )
     conclude(summary, as_json)
 
 

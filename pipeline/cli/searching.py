@@ -5,25 +5,24 @@ from typing import Annotated, Any
 
 import typer
 
-from pipeline.cli.flags import Json, with_flags
+from pipeline.cli.flags import Json, Where, with_flags
 from pipeline.cli.output import printing_to_stderr, show
 
 _SHOWN_CHARACTERS = 240
 
 
-@with_flags("config job option collection uri database state_dir set")
+@with_flags("config job job_name option collection uri database state_dir set")
 def search(
     flags: Any,
     text: Annotated[
         str, typer.Argument(metavar="TEXT", help="The query. For embed-images, an image's file.")
     ],
     limit: Annotated[int, typer.Option(min=1, metavar="N", help="How many results.")] = 10,
-    where: Annotated[
-        str | None, typer.Option(metavar="JSON", help="Only the results that match this filter.")
-    ] = None,
+    where: Where = None,
     as_json: Json = False,
 ) -> None:
     """Show the stored results that are nearest to TEXT, the best first."""
+    from pipeline.catalog.picking import spells_out_a_job
     from pipeline.core.config import load_settings
     from pipeline.definition.spec import spec_from_settings
     from pipeline.mongo import extended_json
@@ -34,7 +33,8 @@ def search(
     settings = load_settings(flags)
     wanted = {} if where is None else parse_filter(where)
     with printing_to_stderr():
-        searching = Search(settings, spec_from_settings(settings.job))
+        spec = spec_from_settings(settings.job) if spells_out_a_job(settings) else None
+        searching = Search(settings, spec)
         results = searching.nearest(text, limit, wanted)
     for result in results:
         if as_json:

@@ -57,6 +57,9 @@ class Flags(Struct, frozen=True):
     fields: str | Sequence[str] | None = None
     in_place: bool | None = None
     files: str | None = None
+    job_name: str | None = None
+    after: str | Sequence[str] | None = None
+    exclude: str | Sequence[str] | None = None
 
 
 def load_settings(
@@ -183,10 +186,10 @@ def _from_flags(flags: Flags) -> Iterator[tuple[str, Any, str]]:
         yield name, value, "--set"
     for name, value in _pairs(flags.option, "--option"):
         yield f"job.options.{name}", value, "--option"
-    keys = [flags.key] if isinstance(flags.key, str) else list(flags.key or ())
-    keys = [part.strip() for key in keys for part in key.split(",")]
+    keys = [part.strip() for key in _listed(flags.key) for part in key.split(",")]
     named = {
         "job.use": flags.job,
+        "job.name": flags.job_name,
         "job.key": keys[0] if len(keys) == 1 else keys or None,
         "job.collection": flags.collection,
         "mongo.uri": flags.uri,
@@ -198,15 +201,21 @@ def _from_flags(flags: Flags) -> Iterator[tuple[str, Any, str]]:
         "input.fields": Typed(flags.fields) if isinstance(flags.fields, str) else flags.fields,
         "input.in_place": flags.in_place or None,
         "input.files": flags.files,
+        "input.after": _listed(flags.after) or None,
+        "input.exclude": _listed(flags.exclude) or None,
     }
     yield from ((name, value, "the flags") for name, value in named.items() if value is not None)
+
+
+def _listed(given: str | Sequence[str] | None) -> list[str]:
+    return [given] if isinstance(given, str) else list(given or ())
 
 
 def _pairs(given: Sequence[str] | Mapping[str, Any] | None, flag: str) -> Iterator[tuple[str, Any]]:
     if isinstance(given, Mapping):
         yield from _flatten(given) if flag == "--set" else given.items()
         return
-    for text in [given] if isinstance(given, str) else given or ():
+    for text in _listed(given):
         name, equals, value = text.partition("=")
         if not equals:
             raise UsageError(f"{flag} takes NAME=VALUE, not {text!r}.")

@@ -46,6 +46,12 @@ class StoppedEarly(CannotFinish):
     """The input cannot be worked through, though another might be."""
 
 
+class JobsInALoop(PipelineError):
+    """Jobs wait for each other, or keep giving each other work. Even a running sync ends."""
+
+    exit_status = 2
+
+
 class BadRecord(Exception):
     """One record cannot go on. The message is complete without a traceback."""
 

@@ -63,7 +63,9 @@ class InputSettings(Struct, frozen=True):
     where: str | None = None
     fields: Annotated[list[Name], Meta(min_length=1)] | None = None
     in_place: bool = False
+    after: list[Name] = field(default_factory=list)
     files: Name | None = None
+    exclude: list[Name] = field(default_factory=list)
 
 
 class WorkerSettings(Struct, frozen=True):

@@ -38,6 +38,7 @@ class FunctionJob(Job):
     _steps: dict[str, _Step]
     _source_files: list[str]
     _infer_takes_one = False
+    _script_name = ""  # If that is its name for want of another.
 
     @classmethod
     def of(
@@ -55,6 +56,7 @@ class FunctionJob(Job):
                 raise UsageError(f"from_functions: {hook} must be a function, not {function!r}.")
         caller = sys._getframe(2).f_globals
         job = cls(**{"name": _module_name(caller), **attributes})
+        job._script_name = "" if "name" in attributes else job.name
         job._steps = {hook: _Step(function) for hook, function in given.items()}
         job._source_files = [caller["__file__"]] if "__file__" in caller else []
         job._infer_takes_one = bool(infer and not lookup and _accepts_one_argument(infer))

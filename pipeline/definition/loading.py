@@ -18,12 +18,13 @@ from pipeline.core.config import convert
 from pipeline.core.errors import PipelineError, UsageError, describe, suggestion, user_traceback
 from pipeline.core.settings import Typed
 from pipeline.definition.batched.wrapper import unwrapped
+from pipeline.definition.functions import FunctionJob
 from pipeline.definition.job import HOOKS, Job
 from pipeline.definition.mistakes import check_attributes, check_hooks, check_spelling
 from pipeline.definition.options import hidden_state
 from pipeline.definition.randomness import warn_of_shared_randomness
 from pipeline.definition.shipping import unship
-from pipeline.definition.spec import JobInfo, JobSpec
+from pipeline.definition.spec import BuiltInFacts, JobInfo, JobSpec
 from pipeline.records.identity import job_salt
 
 _MADE_WITH_BYTES = 6  # It is in every result, and only has to tell a few choices apart.
@@ -88,7 +89,9 @@ class LoadedJob:
             source_hash=self._source_hash(job),
             writes_raw=job._writes_raw,
             hidden_state=hidden_state(options),
-            is_built_in=any(map(_is_of_a_built_in_job, type(job).__mro__)),
+            built_in=_built_in_facts(job),
+            label=self._spec.overrides.use or type(job).__name__,
+            is_named_after_script=isinstance(job, FunctionJob) and job.name == job._script_name,
             lean=job._is_lean(),
             made_with=_made_with(job, options),
             reads=_fields_read(job),
@@ -131,6 +134,8 @@ class LoadedJob:
             vars(job).update(given)
         job.name = job.name or type(job).__name__.lower()
         job.collection = job.collection or job.name
+        if job.merge and overrides.name is None and (facts := _built_in_facts(job)):
+            job.name = facts.name_when_merging
         return job
 
     def _source_hash(self, job: Job) -> str:
@@ -164,6 +169,10 @@ def _fields_read(job: Job) -> tuple[str, ...] | None:
     if not all(map(_is_of_a_built_in_job, hooks)):
         return None
     return tuple(job._reads()) or None
+
+
+def _built_in_facts(job: Any) -> BuiltInFacts | None:
+    return job._built_in_facts() if any(map(_is_of_a_built_in_job, type(job).__mro__)) else None
 
 
 def _is_of_a_built_in_job(member: Any) -> bool:

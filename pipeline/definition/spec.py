@@ -35,6 +35,18 @@ class JobSpec(Struct, frozen=True):
         return self.overrides.use or "the job"
 
 
+class BuiltInFacts(Struct, frozen=True):
+    """What a built-in job, or a subclass of one, adds to its JobInfo."""
+
+    task: str  # The built-in job's name.
+    model: str  # A hub name, or an absolute path.
+    revision: str  # As the option gives it.
+    is_subclass: bool
+    options: bytes  # The JSON of those that were set. A subclass's may be secret, so it has none.
+    input_field: str  # That holds the text or the image, unless a subclass finds it by itself.
+    name_when_merging: str  # Each `into` makes another job, so that their fields all stay.
+
+
 class JobInfo(Struct, frozen=True):
     """What the job says about itself."""
 
@@ -50,7 +62,9 @@ class JobInfo(Struct, frozen=True):
     source_hash: str
     writes_raw: bool
     hidden_state: bytes = b""  # Of options whose text does not show it. It follows the salt.
-    is_built_in: bool = False  # Or a subclass of one.
+    built_in: BuiltInFacts | None = None
+    label: str = ""  # What the user calls the job's code.
+    is_named_after_script: bool = False
     lean: bool = False  # Its items' kept fields go around the consumer.
     made_with: bytes = b""  # Of the options that shape a vector, if the job can be searched.
     reads: tuple[str, ...] | None = None  # The only fields of a record that matter, if it knows.

@@ -7,14 +7,19 @@ from msgspec.structs import replace
 
 from pipeline.definition.spec import JobInfo
 from pipeline.inputs import staging
-from pipeline.inputs.records import Broken, Numbered, too_large
+from pipeline.inputs.chains import next_chain
+from pipeline.inputs.readiness import Marks, Readiness
+from pipeline.inputs.records import Broken, too_large
 from pipeline.mongo.documents import (
     BOOKKEEPING,
     FINGERPRINT,
     FORMAT,
+    SOURCE,
     VERSION,
+    WAS,
     added_by,
     check_format,
+    is_of_revision,
     marks_in,
     removable_by,
 )
@@ -28,33 +33,43 @@ from pipeline.records.identity import fingerprint, mixed
 class Sifted:
     """The documents of a page that may need work. A fingerprint here is of a record's BSON."""
 
-    def __init__(self, order: Fetch, page: Page, info: JobInfo, limit: int) -> None:
-        self._order, self._info = order, info
+    def __init__(
+        self,
+        order: Fetch,
+        page: Page,
+        info: JobInfo,
+        limit: int,
+        readiness_of: Callable[[list[Any], list[Marks]], list[Readiness]],
+    ) -> None:
+        self._order, self._info, self._documents = order, info, page.documents
         self._records: list[Any] = []
         self.index = staging.Index([], [], {}, [] if order.query.in_place else None)
-        self.unchanged = page.sieved
+        self.unchanged, self.waiting = page.sieved, 0
+        self.orphaned: list[Any] = []
         self.own_fields: set[str] = set()
         self._shared: dict[Stored, Stored] = {}  # Equal ones are then pickled once.
-        documents, name = page.documents, info.name
-        marks = [take_bookkeeping(each, name, order.query.is_results) for each in documents]
+        documents, query = page.documents, order.query
+        self._marks = [take_bookkeeping(each, info.name, query.is_results) for each in documents]
         data = members_of(encoded({"": documents}), len(documents))
         own = [fingerprint(info.salt + each) for each in data]
-        for at, wanted in enumerate(mixed(info.hidden_state, own)):
-            if order.busy and id_of(documents[at]["_id"]) in order.busy:
-                continue
-            error = page.errors.get(at) or (too_large(limit) if len(data[at]) > limit else None)
+        errors = page.errors | {at: too_large(limit) for at, x in enumerate(data) if len(x) > limit}
+
+        places: Sequence[int] = range(len(documents))
+        if order.busy:
+            places = [at for at in places if id_of(documents[at]["_id"]) not in order.busy]
+        unchanged: set[int] = set()
+        if query.in_place:
+            wanted = mixed(info.hidden_state, own)
+            unchanged = {at for at in places if self._is_unchanged(at, wanted[at])} - errors.keys()
+            if order.only_changed:
+                self.unchanged += len(unchanged)
+                places = [at for at in places if at not in unchanged]
+            if order.standing.upstream and places:
+                places = self._those_ready(places, unchanged, readiness_of)
+        for at in places:
             if self.index.known is not None:
-                mark = mark if type(mark := marks[at].get(name)) is dict else {}
-                is_unchanged = mark.get(FINGERPRINT) == wanted and mark.get(VERSION) == FORMAT
-                if mark and not (is_unchanged and self.own_fields):
-                    check_format(mark, order.query.collection)
-                    self.own_fields |= added_by(mark)
-                if is_unchanged and order.only_changed and not error:
-                    self.unchanged += 1
-                    continue
-                stored = self._stored(documents[at], marks[at] if mark else None)
-                self.index.known.append((stored, is_unchanged))
-            if error:
+                self.index.known.append(self._known(at, at in unchanged))
+            if error := errors.get(at):
                 self.index.errors[len(self._records)] = error
             self._records.append(Broken(error) if error else bytearray(data[at]))
             self.index.keys.append(documents[at]["_id"])
@@ -65,10 +80,52 @@ class Sifted:
         staged = staging.Staged(names, [0] * len(names), self._records)
         return staging.save(self._order.file, self._order.first_row, folder, staged, self.index)
 
-    def _stored(self, record: dict[str, Any], marks: dict[str, Any] | None) -> Stored:
-        removable = removable_by(self._info.name, marks_in({BOOKKEEPING: marks})) if marks else ()
-        stored = Stored(bool(marks), (), tuple(record), tuple(sorted(removable)))
-        return self._shared.setdefault(stored, stored)
+    def _is_unchanged(self, at: int, wanted: bytes) -> bool:
+        if type(mark := self._marks[at].get(self._info.name)) is not dict:
+            return False
+        is_same = mark.get(FINGERPRINT) == wanted and mark.get(VERSION) == FORMAT
+        if mark and not (is_same and self.own_fields):
+            check_format(mark, self._order.query.collection)
+            self.own_fields |= added_by(mark)
+        return is_same and is_of_revision(mark, self._order.standing.revisions)
+
+    def _those_ready(
+        self,
+        places: Sequence[int],
+        unchanged: set[int],
+        readiness_of: Callable[[list[Any], list[Marks]], list[Readiness]],
+    ) -> list[int]:
+        keys = [self._documents[at]["_id"] for at in places]
+        states = readiness_of(keys, [marks_in({BOOKKEEPING: self._marks[at]}) for at in places])
+        ready = []
+        for at, key, state in zip(places, keys, states, strict=True):
+            if state is Readiness.READY:
+                ready.append(at)
+            elif at in unchanged:
+                self.unchanged += 1
+            elif state is Readiness.ORPHANED:
+                self.orphaned.append(key)
+            else:
+                self.waiting += 1
+        return ready
+
+    def _known(self, at: int, is_unchanged: bool) -> staging.Known:
+        record, name = self._documents[at], self._info.name
+        read, nulls = tuple(record), tuple[str, ...]()
+        if None in record.values():
+            read = tuple(field for field, value in record.items() if value is not None)
+            nulls = tuple(field for field, value in record.items() if value is None)
+        if not self._marks[at]:
+            stored, source = Stored(False, (), read, (), nulls), b""
+        else:
+            marks = marks_in({BOOKKEEPING: self._marks[at]})
+            mark = marks.get(name, {})
+            removable = tuple(sorted(removable_by(name, marks)))
+            nulls = tuple(sorted({*nulls, *mark.get(WAS, ())}))
+            chain = None if is_unchanged else next_chain(self._info, record, marks)
+            stored = Stored(bool(mark), (), read, removable, nulls, chain)
+            source = mark.get(SOURCE, b"")
+        return self._shared.setdefault(stored, stored), is_unchanged, source
 
 
 def gone_block(file: str, first_row: int, keys: Sequence[Any]) -> Block:
@@ -80,14 +137,17 @@ def gone_block(file: str, first_row: int, keys: Sequence[Any]) -> Block:
 
 def read_documents(
     pages: Callable[[list[Any]], Page], query: Query, job: str
-) -> Iterator[Numbered]:
-    """Every record. `pages` gives the page after an `_id`, or the first."""
+) -> Iterator[tuple[int, Any]]:
+    """Every record, as BSON. `pages` gives the page after an `_id`, or the first."""
     after: list[Any] = []
     while True:
         documents, errors, is_all, _ = pages(after)
         after = [each["_id"] for each in documents[-1:]]
         for at, document in enumerate(documents):
             take_bookkeeping(document, job, query.is_results)
-            yield 0, Broken(f"_id {document['_id']!r}: {errors[at]}") if at in errors else document
+            if at in errors:
+                yield 0, Broken(f"_id {document['_id']!r}: {errors[at]}")
+            else:
+                yield 0, bytearray(encoded(document))
         if is_all:
             return

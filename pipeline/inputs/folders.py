@@ -10,15 +10,14 @@ from collections.abc import Generator, Iterator
 from pathlib import Path
 
 import xxhash
-from wcmatch import glob
 
 from pipeline.core.errors import InputError, UsageError
+from pipeline.inputs.patterns import Pattern
 from pipeline.inputs.records import Broken
 from pipeline.inputs.sources import shown
 from pipeline.protocol.orders import Walk
-from pipeline.records.files import FileRecord
+from pipeline.records.files import FileRecord, stamp_of
 
-_SYNTAX = glob.GLOBSTAR | glob.BRACE
 _SETTLED_NS = 2 * 10**9  # A file's times may not show a second change this soon after a first.
 _SPARE_ROWS = 1000
 
@@ -28,7 +27,7 @@ class Folder:
 
     def __init__(self, order: Walk, state_dir: str, hashes: Path, most_bytes: int) -> None:
         self._order, self._state_dir, self._most_bytes = order, state_dir, most_bytes
-        self._hashes_file, self._pattern = hashes, (order.settings.files or "").removeprefix("./")
+        self._hashes_file, self._pattern = hashes, Pattern(order.settings)
         self.gap = ""
         try:
             self._encoding = codecs.lookup(order.settings.encoding).name
@@ -36,7 +35,7 @@ class Folder:
             raise UsageError(f"Wrong value for input.encoding: {error}.") from None
 
     def records(self) -> Generator[tuple[str, FileRecord | Broken], None, None]:
-        matches, only, count = glob.compile(self._pattern, flags=_SYNTAX).match, self._order.only, 0
+        matches, only, count = self._pattern.matches, self._order.only, 0
         with contextlib.closing(sqlite3.connect(self._hashes_file)) as self._hashes, self._hashes:
             self._hashes.execute(
                 "CREATE TABLE IF NOT EXISTS hashes (path TEXT PRIMARY KEY, stamp TEXT, hash BLOB)"
@@ -44,49 +43,58 @@ class Folder:
             for path, entry in self._files(self._order.folder, ""):
                 count += (is_match := matches(path))
                 if is_match and (only is None or path in only):
-                    with contextlib.suppress(FileNotFoundError):
+                    try:
                         yield shown(path), self._record(path, entry)
+                    except FileNotFoundError:
+                        pass  # It was deleted. If its whole folder went, `_files` notices.
+                    except OSError as error:
+                        self.gap = f"Cannot read {shown(entry.path)}: {error.strerror}."
             [[rows]] = self._hashes.execute("SELECT count(*) FROM hashes")
             if rows > 2 * count + _SPARE_ROWS:
                 self._hashes.execute("DELETE FROM hashes")
         if not count and only is None:
             raise InputError(
-                f"No file in {self._order.folder} matches {self._pattern!r}. "
+                f"No file in {self._order.folder} matches {self._pattern.text!r}. "
                 + (self.gap or "Quote the pattern, and start it with **/ to look in inner folders.")
             )
 
     def _files(self, folder: str, above: str) -> Iterator[tuple[str, os.DirEntry[str]]]:
-        goes_deeper = "**" in self._pattern or above.count("/") < self._pattern.count("/")
-        shows_hidden = "/." in f"/{self._pattern}" or "{." in self._pattern or ",." in self._pattern
         try:
+            before = os.stat(folder)
             with os.scandir(folder) as entries:
                 for entry in entries:
-                    if entry.is_file():
+                    if entry.is_file() or (entry.is_symlink() and not os.path.exists(entry.path)):
                         yield above + entry.name, entry
-                    elif goes_deeper and entry.is_dir(follow_symlinks=False):
-                        is_hidden = entry.name.startswith(".") and not shows_hidden
-                        if not is_hidden and entry.path != self._state_dir:
-                            yield from self._files(entry.path, f"{above}{entry.name}/")
+                    elif self._enters(entry, above + entry.name):
+                        yield from self._files(entry.path, f"{above}{entry.name}/")
+            # An open folder goes on listing its files after it has been moved away.
+            if not os.path.samestat(before, os.stat(folder)):
+                self.gap = f"{shown(folder)} was replaced while it was read."
         except OSError as error:
             self.gap = f"Cannot read {shown(folder)}: {error.strerror}."
+
+    def _enters(self, entry: os.DirEntry[str], path: str) -> bool:
+        is_a_folder = entry.is_dir(follow_symlinks=False)
+        return is_a_folder and entry.path != self._state_dir and self._pattern.enters(path)
 
     def _record(self, path: str, entry: os.DirEntry[str]) -> FileRecord | Broken:
         if shown(path) != path:
             return Broken("The file's name is not UTF-8, so it cannot be an _id. Rename it.")
         try:
             found = entry.stat()
-            content = self._hash(path, entry.path, found)
-        except FileNotFoundError:
-            raise
-        except OSError as error:  # The job will say so too, if it opens the file.
-            found, content = entry.stat(follow_symlinks=False), str(error.errno).encode()
+            content, stamp = self._hash(path, entry.path, found), stamp_of(found)
+        except OSError as error:
+            # A file that cannot be read, or a link into a disk that has gone, is still a record,
+            # so it keeps its results. The job will say what is wrong, if it opens the file.
+            found, content, stamp = os.lstat(entry.path), str(error.errno).encode(), ""
         record = FileRecord(_id=path, path=path, size=found.st_size)
         record.content = content + self._encoding.encode()
+        record.file, record.stamp = entry.path, stamp
         record.encoding, record.most_bytes = self._encoding, self._most_bytes
         return record
 
     def _hash(self, path: str, file: str, found: os.stat_result) -> bytes:
-        stamp = f"{found.st_size} {found.st_mtime_ns} {found.st_ctime_ns} {found.st_ino}"
+        stamp = stamp_of(found)
         query = "SELECT hash FROM hashes WHERE path = ? AND stamp = ?"
         if known := self._hashes.execute(query, (path, stamp)).fetchone():
             return bytes(known[0])

@@ -11,7 +11,8 @@ from pipeline.inputs.staging import load_index
 from pipeline.protocol.orders import Block
 from pipeline.records.identity import stand_ins
 
-Keys = tuple[list[Any], bool]  # Some keys, and whether they are of results.
+# Some keys, and the source that made their results. None for keys that only have failures.
+Keys = tuple[list[Any], bytes | None]
 
 
 def not_among(pages: Iterable[Keys], blocks: list[Block], folder: str) -> Iterator[Keys]:
@@ -37,6 +38,6 @@ def not_among(pages: Iterable[Keys], blocks: list[Block], folder: str) -> Iterat
             present.set(repeated)
         kept.seek(0)
         for _ in range(count):
-            first, (keys, are_results) = pickle.load(kept)
+            first, (keys, source) = pickle.load(kept)
             marks = present.read(first, len(keys))
-            yield [key for key, mark in zip(keys, marks, strict=True) if not mark], are_results
+            yield [key for key, mark in zip(keys, marks, strict=True) if not mark], source

@@ -9,15 +9,24 @@ import struct
 from bson.errors import InvalidBSON
 
 from pipeline.definition.spec import JobInfo
-from pipeline.mongo.documents import BOOKKEEPING, FINGERPRINT, FORMAT, VERSION, marks_in
+from pipeline.mongo.documents import (
+    BOOKKEEPING,
+    FINGERPRINT,
+    FORMAT,
+    VERSION,
+    is_of_revision,
+    marks_in,
+)
 from pipeline.mongo.reading import decoded, encoded
 from pipeline.records.identity import DIGEST_BYTES, fingerprint
 
 _LENGTH = struct.Struct("<i")
 
+Revisions = frozenset[bytes] | None
 
-def without_unchanged(info: JobInfo, data: bytes) -> tuple[bytes, int]:
-    if not (usual := _usual_ending(info.name, data[: _LENGTH.unpack_from(data)[0]])):
+
+def without_unchanged(info: JobInfo, data: bytes, revisions: Revisions = None) -> tuple[bytes, int]:
+    if not (usual := _usual_ending(info.name, data[: _LENGTH.unpack_from(data)[0]], revisions)):
         return data, 0
     (before, after), salt, hidden = usual, info.salt, info.hidden_state
     ending_bytes = len(before) + DIGEST_BYTES + len(after)
@@ -36,7 +45,7 @@ def without_unchanged(info: JobInfo, data: bytes) -> tuple[bytes, int]:
     return b"".join([*left, data[start:]]), count
 
 
-def _usual_ending(job: str, first: bytes) -> tuple[bytes, bytes] | None:
+def _usual_ending(job: str, first: bytes, revisions: Revisions) -> tuple[bytes, bytes] | None:
     """The bytes of its bookkeeping before the job's fingerprint, and from there to its end."""
     try:
         document = decoded(first)
@@ -45,6 +54,8 @@ def _usual_ending(job: str, first: bytes) -> tuple[bytes, bytes] | None:
     mark = marks_in(document).get(job, {})
     own = mark.get(FINGERPRINT)
     if mark.get(VERSION) != FORMAT or type(own) is not bytes or len(own) != DIGEST_BYTES:
+        return None
+    if not is_of_revision(mark, revisions):
         return None
     before, *after = encoded({BOOKKEEPING: document[BOOKKEEPING]})[4:].split(own)
     return (before, after[0]) if len(after) == 1 else None

@@ -17,7 +17,7 @@ from pipeline.protocol.orders import Source
 
 STDIN = "-"
 DUMP_NOTES = re.compile(r"(.+\.metadata|prelude)\.json(\.gz)?")  # Beside mongodump's .bson files.
-_HIDDEN_STARTS = (".", "~$", "#", "__macosx", "thumbs.db", "desktop.ini")
+_HIDDEN_STARTS = (".", "~$", "#", "__macosx", "@eadir", "thumbs.db", "desktop.ini")
 _MARKER_STARTS = ("_success", "_temporary", "_metadata", "_common_metadata", "_spark_metadata")
 _MARKERS = re.compile(r"_(started|committed)_(vacuum)?\d+|.*(_\$folder\$|:zone\.identifier)")
 _UNFINISHED = re.compile(
@@ -57,13 +57,17 @@ def check_choice(settings: InputSettings, has_input: bool) -> None:
         raise UsageError("Name an INPUT, or a collection with --from.")
     if not settings.collection and (settings.where or settings.fields):
         raise UsageError("--where and --fields apply to a collection. Name it with --from.")
+    if settings.after and not settings.in_place:
+        raise UsageError("--after applies to jobs that work in one collection. Pass --in-place.")
+    if settings.exclude and not settings.files:
+        raise UsageError("--exclude leaves out some of the files of --files. Pass that too.")
 
 
 def find_sources(inputs: Sequence[str | os.PathLike[str]], warn: Warn = log.warn) -> list[Source]:
     sources = []
     for name in [os.fspath(each) for each in inputs]:
         if name == STDIN:
-            sources.append(Source(STDIN, "stdin", os.getcwd()))
+            sources.append(Source(STDIN, "stdin", os.getcwd(), input="stdin"))
             continue
         path = Path(os.path.abspath(name))
         left_out: list[Path] = []
@@ -80,7 +84,7 @@ def find_sources(inputs: Sequence[str | os.PathLike[str]], warn: Warn = log.warn
                 raise InputError(f"Cannot read {file}: Permission denied.")
             folder = str(file.parent) if file.is_file() else os.getcwd()
             partition = "/".join(file.parts[len(path.parts) : -1])
-            sources.append(Source(str(file), shown(file), folder, shown(partition)))
+            sources.append(Source(str(file), shown(file), folder, shown(partition), shown(path)))
     return sources
 
 

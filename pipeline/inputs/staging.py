@@ -28,6 +28,10 @@ _UNCOMPRESSED_BYTES = (
 )  # A small input should not pay for the disk that a large one saves.
 
 
+# What is stored for a record, whether that is up to date, and the source that made it.
+Known = tuple[Stored, bool, bytes]
+
+
 class Staged(NamedTuple):
     files: list[str]
     lines: list[int]
@@ -35,7 +39,9 @@ class Staged(NamedTuple):
 
     def for_retry(self, at: int, index: "Index") -> bytes | None:
         """The record as the ledger keeps it. JSON stays text, which is not worth parsing."""
-        return None if at in index.errors else encode_record(unpacked(self.records[at]))
+        record = self.records[at]
+        is_sound = at not in index.errors and type(record) is not Broken
+        return encode_record(unpacked(record)) if is_sound else None
 
 
 class Index(NamedTuple):
@@ -44,7 +50,7 @@ class Index(NamedTuple):
     keys: list[Any]
     fingerprints: list[bytes]
     errors: dict[int, str]
-    known: list[tuple[Stored, bool]] | None = None  # In place: what is stored, and if unchanged.
+    known: list[Known] | None = None  # Only in place.
 
     def digest(self, at: int) -> bytes:
         """What the ledger knows a record by."""
@@ -72,7 +78,7 @@ class Stager:
             self._folder = folder
         files, lines, packed = self._open
         for line, raw in records:
-            record: Any = raw if type(raw) is str else pack(raw)
+            record: Any = raw if type(raw) in (str, bytearray) else pack(raw)
             files.append(name)
             lines.append(line)
             packed.append(record)

@@ -1,12 +1,16 @@
 """What all the built-in jobs share: a model, and the fields that are stored with its results."""
 
 import importlib.util
+import os
 from collections.abc import Collection
 from functools import cached_property, reduce
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
+import msgspec
+
 from pipeline.core.errors import BadRecord, UsageError, install_hint
 from pipeline.definition.job import Job
+from pipeline.definition.spec import BuiltInFacts
 from pipeline.jobs.options import NewerOptions
 from pipeline.records.columns import as_tensors
 from pipeline.records.identity import MISSING, field
@@ -29,6 +33,7 @@ class ModelJob(Job):
     _model_input: ClassVar[str]  # The key of an item that holds what the network takes.
     _newer_options: ClassVar[tuple[str, ...]] = ("revision",)
     _network: "Network"
+    _pinned_revision = ""  # That of the stored results. The engine sets it before any hook runs.
 
     __note, __device = "", "cpu"
 
@@ -69,7 +74,29 @@ class ModelJob(Job):
 
     def _unsalted(self, given: Collection[str]) -> set[str]:
         newer = NewerOptions(self)
-        return {name for name in self._newer_options if not newer.is_salted(name, given)}
+        names = {name for name in self._newer_options if not newer.is_salted(name, given)}
+        # A result's mark has the revision itself, so naming the same one recomputes nothing.
+        return names if newer.is_taken("revision") else names | {"revision"}
+
+    def _built_in_facts(self) -> BuiltInFacts:
+        newer, task, model = NewerOptions(self), self._model_task, str(self.model)
+        is_subclass = not type(self).__module__.startswith("pipeline.jobs.")
+        names = () if is_subclass else ("keep", "precision", "text", "image", *self._newer_options)
+        options = {name: vars(self)[name] for name in names if name in vars(self)}
+        into = options.get("into", "")
+        has_usual_name = self.name in (task, f"{task}:{into}")
+        is_renamed = has_usual_name and into not in ("", getattr(type(self), "into", ""))
+        finders = self.preprocess, self.preprocess_batch
+        finds_input = all(getattr(x, "__module__", "").startswith("pipeline.") for x in finders)
+        return BuiltInFacts(
+            task,
+            os.path.abspath(model) if os.path.isdir(model) else model,
+            str(newer.value("revision")),
+            is_subclass,
+            msgspec.json.encode(options, enc_hook=str),
+            self._reads()[0] if finds_input else "",
+            f"{task}:{into}" if is_renamed else self.name,
+        )
 
     def _kept(self, record: dict[str, Any]) -> dict[str, Any]:
         if self.keep is None:
@@ -87,11 +114,10 @@ class ModelJob(Job):
         for package in ("torch", "transformers", "huggingface_hub"):
             if importlib.util.find_spec(package) is None:
                 raise UsageError(f"The {self.name} job needs {package}. {install_hint('torch')}")
-        from pipeline.models.card import HubModel
-        from pipeline.models.hub import model_folder
+        from pipeline.models.revisions import model_at
 
-        name, revision = str(self.model), NewerOptions(self).value("revision")
-        return HubModel(name, model_folder(name, revision, self._model_task), self._model_task)
+        revision = NewerOptions(self).value("revision")
+        return model_at(str(self.model), revision, self._pinned_revision, self._model_task)
 
 
 def check_into(into: str, in_use: Collection[str]) -> None:

@@ -21,8 +21,11 @@ def read_json(file: Path) -> Any:
     return json.loads(file.read_bytes()) if file.exists() else {}
 
 
-def model_folder(name: str, revision: str, task: str) -> Path:
-    """A model that is wholly cached is used as it is, so that a worker needs no network."""
+def model_folder(name: str, revision: str, task: str, may_have_moved: bool = False) -> Path:
+    """A model that is wholly cached is used as it is, so that a worker needs no network.
+
+    `may_have_moved`: ask the hub all the same, if it is in reach, where a branch or a tag is now.
+    """
     if revision and os.path.isdir(name):
         raise UsageError(f"The model {name!r} is a folder, so it has no revision {revision!r}.")
     try:
@@ -31,7 +34,9 @@ def model_folder(name: str, revision: str, task: str) -> Path:
         elif name.startswith(("/", ".", "~")) or name.count("/") > 1:
             raise FileNotFoundError("There is no such folder.")
         else:
-            folder = _cached(name, revision or "main", task) or _downloaded(name, revision, task)
+            cached = _cached(name, revision or "main", task)
+            is_settled = cached and (not may_have_moved or cached.name == revision)
+            folder = cached if cached and is_settled else _downloaded(name, revision, task)
         if not any((folder / file).exists() for file in ("config.json", "modules.json")):
             raise FileNotFoundError("It has no config.json.")
         return folder
@@ -53,15 +58,23 @@ def _remedy(error: BaseException) -> str:
     )
 
 
-def _cached(name: str, revision: str, task: str) -> Path | None:
+def cached_commit(name: str, revision: str) -> str:
+    """The commit that the cache has for a revision, or ""."""
+    reference = _repository(name) / "refs" / revision
+    commit = reference.read_text().strip() if reference.is_file() else revision
+    return commit if (_repository(name) / "snapshots" / commit).is_dir() else ""
+
+
+def _repository(name: str) -> Path:
     """It follows the cache's documented layout, as the library's lookup imports an HTTP client."""
     from huggingface_hub import constants
 
-    repository = Path(constants.HF_HUB_CACHE, "--".join(["models", *name.split("/")]))
-    reference = repository / "refs" / revision
-    commit = reference.read_text().strip() if reference.is_file() else revision
-    snapshot = repository / "snapshots" / commit
-    return snapshot if snapshot.is_dir() and not _lacking(name, snapshot, task) else None
+    return Path(constants.HF_HUB_CACHE, "--".join(["models", *name.split("/")]))
+
+
+def _cached(name: str, revision: str, task: str) -> Path | None:
+    snapshot = _repository(name) / "snapshots" / (commit := cached_commit(name, revision))
+    return snapshot if commit and not _lacking(name, snapshot, task) else None
 
 
 def _downloaded(name: str, revision: str, task: str) -> Path:
@@ -78,7 +91,7 @@ def _downloaded(name: str, revision: str, task: str) -> Path:
             stack.callback(lock.close)
             if not lock.acquire():
                 lock.acquire(shared=True, wait=True)
-            elif not constants.HF_HUB_OFFLINE:
+            elif not (constants.HF_HUB_OFFLINE or _cached(name, revision or "main", task)):
                 log.say(f"Downloading the model {name}.")
         snapshot = Path(
             snapshot_download(

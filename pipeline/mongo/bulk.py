@@ -96,6 +96,15 @@ class Bulk:
         """For changes to bookkeeping, which no server should refuse."""
         self._must("update", "updates", statements)
 
+    def update_or_refuse(self, statements: list[Any]) -> dict[int, Refusal]:
+        """For changes to a user's fields, which a validator may refuse."""
+        refusals: dict[int, Refusal] = {}
+        for start in range(0, len(statements), _MOST_DOCUMENTS // 4):
+            some = statements[start : start + _MOST_DOCUMENTS // 4]
+            written = self._command("update", updates=some)
+            refusals |= {start + at: each for at, each in written.refusals.items()}
+        return refusals
+
     def delete(self, ids: Sequence[Any], guard: Any) -> None:
         starts = range(0, len(ids), 100)  # A key may take 64 KiB.
         queries = ({"_id": {"$in": ids[at : at + 100]}, **guard} for at in starts)
@@ -149,9 +158,9 @@ class Bulk:
         return self.with_retries(send)  # type: ignore[no-any-return]
 
 
-def explained(refusal: Refusal) -> str:
+def explained(refusal: Refusal, what: str = "the result") -> str:
     details = f" {refusal['errInfo'].get('details', '')}" if "errInfo" in refusal else ""
-    return f"MongoDB refused the result: {refusal['errmsg']}{details}"[:1000]
+    return f"MongoDB refused {what}: {refusal['errmsg']}{details}"[:1000]
 
 
 def _fitting(documents: Sequence[bytes], some: Sequence[int]) -> Iterator[Sequence[int]]:

@@ -5,6 +5,7 @@ An event is only a hint: the document is read afresh, so order and repeats do no
 
 import contextlib
 import time
+from collections.abc import Mapping
 from typing import Any
 
 import bson
@@ -12,12 +13,12 @@ from pymongo.collection import Collection
 from pymongo.errors import OperationFailure, PyMongoError
 
 from pipeline.mongo.client import Db, brief, is_outage
-from pipeline.mongo.documents import BOOKKEEPING
+from pipeline.mongo.documents import BOOKKEEPING, FINGERPRINT
 from pipeline.mongo.reading import id_of, number_of, projection, source_of, time_of
 from pipeline.protocol.orders import Heard, Id, Listen
 
 _QUIET_SECONDS = 10  # Then we answer all the same, as the place moves on with the oplog.
-_AWAIT_MS = 1000
+_AWAIT_MS = 2500
 _MOST_EVENTS = 4096
 _OF_DOCUMENTS = {"insert", "update", "replace", "delete"}
 _ENDS = {
@@ -27,25 +28,25 @@ _ENDS = {
     "invalidate": "replaced",
 }
 _HISTORY_LOST = 286
-_PATHS = {
-    "$concatArrays": [
-        {
-            "$map": {
-                "input": {"$objectToArray": "$updateDescription.updatedFields"},
-                "in": "$$this.k",
-            }
-        },
-        {"$ifNull": ["$updateDescription.truncatedArrays.field", []]},
-    ]
+_UPDATED = {"$objectToArray": "$updateDescription.updatedFields"}
+_TRUNCATED = {"$ifNull": ["$updateDescription.truncatedArrays.field", []]}
+_IS_A_MARK = {"$eq": [{"$indexOfBytes": ["$$this.k", BOOKKEEPING]}, 0]}
+_SLIM = {
+    "operationType": 1,
+    "documentKey": 1,
+    "clusterTime": 1,
+    "set": {"$concatArrays": [{"$map": {"input": _UPDATED, "in": "$$this.k"}}, _TRUNCATED]},
+    "unset": "$updateDescription.removedFields",
+    "marks": {"$filter": {"input": _UPDATED, "cond": _IS_A_MARK}},
 }
-_SLIM = {"operationType": 1, "documentKey": 1, "clusterTime": 1, "set": _PATHS}
-_SLIM["unset"] = "$updateDescription.removedFields"
 
 
 class Stream:
     """It keeps its cursor for as long as each Listen goes on from where the last one ended."""
 
-    def __init__(self) -> None:
+    def __init__(self, expected: Mapping[Id, bytes]) -> None:
+        """`expected` has the fingerprint of each document as it was last read for work."""
+        self._expected = expected
         self._cursor: Any = None
         self._place: tuple[Any, ...] = ()
 
@@ -59,8 +60,9 @@ class Stream:
         except OperationFailure as error:
             if is_outage(error) or error.has_error_label("ResumableChangeStreamError"):
                 raise
-            lost = "the oplog has moved past our place in it" * (error.code == _HISTORY_LOST)
-            return Heard([], None, 0, lost or f"its change stream was refused ({brief(error)})")
+            if error.code == _HISTORY_LOST:
+                return Heard([], None, 0, "the oplog has moved past our place in it")
+            return Heard([], None, 0, f"its change stream was refused ({brief(error)})", True)
         if heard.token and not heard.lost:
             self._place = source.full_name, heard.token
         return heard
@@ -90,18 +92,39 @@ class Stream:
                 continue
             if (kind := event["operationType"]) in _ENDS:
                 return Heard([], None, 0, f"the collection was {_ENDS[kind]}")
-            if kind in _OF_DOCUMENTS and _matters(event, watched, order.own_fields):
-                ids.append(id_of(event["documentKey"]["_id"]))
+            if kind not in _OF_DOCUMENTS:
+                continue
+            id = id_of(event["documentKey"]["_id"])
+            if matters(event, watched, order.query.job, order.own_fields, self._expected.get(id)):
+                ids.append(id)
                 last = number_of(event["clusterTime"])
         token = cursor.resume_token
         return Heard(ids, bson.encode(token) if token else order.token, last)
 
 
-def _matters(event: dict[str, Any], watched: set[str], own: frozenset[str]) -> bool:
-    """An update does not if it is the job's own, or touches nothing that the job reads."""
+def matters(
+    event: dict[str, Any], watched: set[str], job: str, own: frozenset[str], expected: bytes | None
+) -> bool:
+    """An update does not if it is the job's own write, or touches nothing that the job reads.
+
+    Its fields alone do not show whose it is: an application that saves a whole document may put
+    back an older result and its mark. So the fingerprint must be the one that is expected.
+    """
     if event["operationType"] != "update":
         return True
-    written, unset = ({path.partition(".")[0] for path in event[k]} for k in ("set", "unset"))
-    names = written | unset
-    is_own = BOOKKEEPING in written - unset and names - own == {BOOKKEEPING}
-    return not is_own and not (watched and names.isdisjoint(watched))
+    names = {path.partition(".")[0] for path in (*event["set"], *event["unset"])}
+    if expected and names - own == {BOOKKEEPING} and _fingerprint_in(event, job) == expected:
+        return False
+    return not (watched and names.isdisjoint(watched))
+
+
+def _fingerprint_in(event: dict[str, Any], job: str) -> Any:
+    """The event names the outermost field that it has replaced whole."""
+    whole = [BOOKKEEPING, job, FINGERPRINT]
+    for change in event["marks"]:
+        path, value = change["k"].split("."), change["v"]
+        if path == whole[: len(path)]:
+            for name in whole[len(path) :]:
+                value = value.get(name) if isinstance(value, dict) else None
+            return value
+    return None

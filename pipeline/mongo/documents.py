@@ -1,17 +1,26 @@
 """The stored form of a result: its `_id`, and our bookkeeping."""
 
+from collections.abc import Collection
 from typing import Any
 
 from pipeline.core.errors import CannotFinish
 from pipeline.definition.spec import JobInfo
+from pipeline.protocol.orders import Stamp
 from pipeline.records.chunk import Stored
 
 FORMAT = 1
 BOOKKEEPING = "_pipeline"
+CATALOG = "_pipeline.catalog"  # A collection, in each database that holds results.
 # Under _pipeline.<name>. They are in every document, so their names are short.
 VERSION, FINGERPRINT, PART_COUNT = "v", "fp", "parts"
 MERGED_FIELDS, KEPT_FIELDS = "fields", "kept"  # What a merge set, and which of that was there.
 MADE_WITH = "opts"  # A digest of the options that shaped a vector.
+SOURCE, REVISION = "src", "rev"  # Digests of the record's source, and of the model's revision.
+WAS = "was"  # In place: a null for each of its fields that the application had left null.
+AFTER, CHAIN = (
+    "after",
+    "chain",
+)  # In place: the jobs that it came after, and see `inputs/chains.py`.
 NO_RESULT = b""  # The fingerprint in a document that stays only for what others merged into it.
 
 Part = tuple[int, int]  # Its number, and how many the record has.
@@ -26,9 +35,19 @@ def stored_ids(key: Any, stored: Stored | None) -> list[Any]:
     return [key] * whole + [part_id(key, number) for number in parts]
 
 
-def common_mark(info: JobInfo) -> dict[str, Any]:
-    """What the marks of all the job's results start with."""
-    return {VERSION: FORMAT, MADE_WITH: info.made_with} if info.made_with else {VERSION: FORMAT}
+def common_mark(info: JobInfo, stamp: Stamp) -> dict[str, Any]:
+    """What the marks of all of a feed's results start with."""
+    known = {
+        MADE_WITH: info.made_with,
+        SOURCE: stamp.source,
+        REVISION: stamp.revision,
+        AFTER: list(stamp.after),
+    }
+    return {VERSION: FORMAT} | {name: value for name, value in known.items() if value}
+
+
+def is_of_revision(mark: dict[str, Any], revisions: Collection[bytes] | None) -> bool:
+    return revisions is None or mark.get(REVISION, b"") in revisions
 
 
 def mark_path(job: str) -> str:

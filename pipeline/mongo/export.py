@@ -8,15 +8,12 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from pymongo.collection import Collection
-from pymongo.errors import CursorNotFound, PyMongoError
+from pymongo.errors import CursorNotFound
 
 from pipeline.core.errors import CannotFinish, UsageError
-from pipeline.core.settings import MongoSettings
-from pipeline.mongo.client import connect
-from pipeline.mongo.documents import BOOKKEEPING, results_of
+from pipeline.mongo.client import Db
+from pipeline.mongo.documents import BOOKKEEPING, beyond, results_of
 from pipeline.mongo.extended_json import as_json
-from pipeline.mongo.filters import as_failed_read
-from pipeline.records.identity import comparable
 
 Document = dict[str, Any]
 
@@ -25,28 +22,26 @@ _PAGE = 500
 
 
 def exported(
-    settings: MongoSettings, collection: str, job: str | None, where: Document, paged: bool
+    db: Db, collection: str, jobs: list[str], where: Document, paged: bool
 ) -> Iterator[Document]:
-    """The job's documents, or with no job all of them, in the order of their `_id`.
+    """The jobs' documents, or with no jobs all of them, in the order of their `_id`.
 
     `paged` is for a reader that may pause: the server drops a cursor that is left idle.
     """
-    db = connect(settings)
-    query = {"$and": [results_of(job) if job else {}, where]}
+    query = {"$and": [{"$or": list(map(results_of, jobs))} if jobs else {}, where]}
+    # One field that an application has garbled must not hide all the results.
+    codec = db.codec_options.with_options(unicode_decode_error_handler="replace")
+    results = db.get_collection(collection, codec)
     try:
         if paged:
-            yield from _in_pages(db[collection], query)
+            yield from _in_pages(results, query)
         else:
-            yield from db[collection].find(query, {BOOKKEEPING: 0}, allow_disk_use=True).sort("_id")
+            yield from results.find(query, {BOOKKEEPING: 0}, allow_disk_use=True).sort("_id")
     except CursorNotFound:
         raise CannotFinish(
             "MongoDB dropped the query, as it does when the reader pauses for 10 minutes. Run it "
             "again, with --to FILE."
         ) from None
-    except PyMongoError as error:
-        raise as_failed_read(error, where) from None
-    finally:
-        db.client.close()
 
 
 def write_lines(documents: Iterable[Document], stream: TextIO) -> int:
@@ -99,15 +94,10 @@ def _write(documents: Iterable[Document], file: Path, suffix: str) -> int:
 
 
 def _in_pages(collection: Collection[Document], query: Document) -> Iterator[Document]:
-    last = None
+    after: list[Any] = []
     while True:
-        with collection.find(query, {BOOKKEEPING: 0}).sort("_id").hint("_id_") as cursor:
-            if last:
-                # It bounds the index itself, so unlike $gt it crosses the types of _id.
-                cursor.min([("_id", last["_id"])])
-            page = cursor.limit(_PAGE).to_list()
-        repeats = last and page and comparable(page[0]["_id"]) == comparable(last["_id"])
-        yield from page[1:] if repeats else page
+        found = collection.find({"$and": [query, beyond(after)]}, {BOOKKEEPING: 0}, limit=_PAGE)
+        yield from (page := found.sort("_id").hint("_id_").to_list())
         if len(page) < _PAGE:
             return
-        last = page[-1]
+        after = [page[-1]["_id"]]

@@ -13,6 +13,8 @@ from pipeline.mongo.documents import (
     BOOKKEEPING,
     MADE_WITH,
     MERGED_FIELDS,
+    REVISION,
+    is_of_revision,
     mark_path,
     marks_in,
     results_of,
@@ -33,7 +35,10 @@ class Hit(NamedTuple):
 class StoredVectors:
     """A job's results that match a filter. `nearest` fills in the counts and the sample."""
 
-    def __init__(self, db: Db, info: JobInfo, field: str, where: Document) -> None:
+    def __init__(
+        self, db: Db, info: JobInfo, field: str, where: Document, revisions: frozenset[bytes] | None
+    ) -> None:
+        self._revisions = revisions
         self._codec = db.codec_options.with_options(unicode_decode_error_handler="replace")
         self._collection = db.get_collection(info.collection, self._codec)
         self._info, self._field = info, field
@@ -43,7 +48,7 @@ class StoredVectors:
         self._chance = numpy.random.default_rng(0)
         self._drawn: list[tuple[float, Any]] = []
         self.name = self._collection.full_name
-        self.compared = self.unusable = 0
+        self.compared = self.unusable = self.of_others = 0
 
     @property
     def unvouched(self) -> list[Any]:
@@ -51,16 +56,23 @@ class StoredVectors:
         return [each for _, each in self._drawn]
 
     def check(self) -> None:
-        """The commonest mistakes show in the first result, before a model need be loaded."""
+        """The commonest mistakes show before a model need be loaded."""
         if self._collection.find_one(self._ours, {"_id": 1}) is None:
             raise UsageError(
                 f"{self.name} holds no results of the job {self._info.name!r}. Run the job first, "
                 "or give search the same --collection, --database, --uri and --state-dir. "
                 "Results stored in place are in their source's collection."
             )
-        for first in self._collection.find(self._query, {BOOKKEEPING: 1}, limit=1):
-            self._is_vouched(first)
         path = f"{mark_path(self._info.name)}.{MADE_WITH}"
+        alike: Document = {path: {"$in": [None, self._info.made_with]}}
+        if self._revisions:
+            known = [each or None for each in self._revisions]
+            alike[f"{mark_path(self._info.name)}.{REVISION}"] = {"$in": known}
+        found = (
+            self._collection.find_one(q, {"_id": 1}) for q in (self._query | alike, self._query)
+        )
+        if next(found) is None and next(found) is not None:
+            raise OtherVectors("their marks say so")
         other = {path: {"$exists": True, "$ne": self._info.made_with}}
         if self._info.custom_write and self._collection["pipeline"].find_one(other):
             raise OtherVectors("their marks say so")
@@ -73,7 +85,8 @@ class StoredVectors:
             scores = cosines(batch.rows, vector)
             usable = numpy.isfinite(scores)
             self.compared += int(usable.sum())
-            self.unusable += len(scores) - int(usable.sum())
+            self.of_others += batch.of_others
+            self.unusable += len(scores) - int(usable.sum()) - batch.of_others
             for at in numpy.flatnonzero(usable & (scores > least)).tolist():
                 best.append(Hit(float(scores[at]), batch.document(at)["_id"]))
             if len(best) >= 2 * limit:
@@ -101,7 +114,7 @@ class StoredVectors:
             coming = reader.submit(next, cursor, None)
             while (data := coming.result()) is not None:
                 coming = reader.submit(next, cursor, None)
-                yield VectorBatch(data, self._field, size, self._codec)
+                yield VectorBatch(data, self._field, size, self._codec, self._is_of_another)
 
     def _draw_unvouched(self, batch: VectorBatch) -> None:
         """Each gets a random ticket, and the lowest tickets are kept."""
@@ -111,12 +124,16 @@ class StoredVectors:
                 self._drawn.append((tickets[row], batch.document(row)["_id"]))
                 self._drawn = sorted(self._drawn, key=lambda each: each[0])[:_SAMPLE]
 
+    def _is_of_another(self, document: Document) -> bool:
+        """Whether its mark says that it was made otherwise than the query is."""
+        mark = marks_in(document).get(self._info.name, {})
+        is_alike = mark.get(MADE_WITH) in (None, self._info.made_with)
+        return bool(mark) and not (is_alike and is_of_revision(mark, self._revisions))
+
     def _is_vouched(self, document: Document) -> bool:
-        """Whether its marks say that it was made as the query is. Raises if they deny it."""
+        """Whether its marks say how its vector was made."""
         marks = marks_in(document)
         digest = marks.pop(self._info.name, {}).get(MADE_WITH)
-        if digest not in (None, self._info.made_with):
-            raise OtherVectors("their marks say so")
         # If another job merges into the same field, the vector may be either's.
         shared = any(self._field in each.get(MERGED_FIELDS, ()) for each in marks.values())
         return digest is not None and not shared

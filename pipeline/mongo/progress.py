@@ -9,19 +9,21 @@ from uuid import UUID
 from bson import MaxKey, MinKey
 from msgspec import Struct
 from pymongo.collection import Collection
-from pymongo.errors import CollectionInvalid
+from pymongo.errors import CollectionInvalid, OperationFailure
 from pymongo.read_concern import ReadConcern
 
 from pipeline.core.errors import UsageError
 from pipeline.definition.spec import JobInfo
 from pipeline.mongo.bulk import Bulk
-from pipeline.mongo.client import Db, primary
+from pipeline.mongo.client import UNAUTHORIZED, Db, primary
 from pipeline.mongo.documents import (
     BOOKKEEPING,
     FINGERPRINT,
     PART_COUNT,
+    SOURCE,
     beyond,
     check_format,
+    is_of_revision,
     mark_path,
     part_id,
     results_of,
@@ -44,6 +46,7 @@ class Found(Struct):
 
     stored: list[Stored | None]
     unchanged: list[bool]
+    sources: list[bytes]  # Of what is stored.
 
 
 def marks_collection(db: Db, info: JobInfo) -> Collection[dict[str, Any]]:
@@ -77,9 +80,16 @@ def _has_parts(marks: Collection[Any], info: JobInfo) -> bool:
     return not info.custom_write and marks.find_one({"_id": every_part}, {"_id": 1}) is not None
 
 
-def find(db: Db, info: JobInfo, known: Survey, keys: list[Any], fingerprints: list[bytes]) -> Found:
+def find(
+    db: Db,
+    info: JobInfo,
+    known: Survey,
+    keys: list[Any],
+    fingerprints: list[bytes],
+    revisions: frozenset[bytes] | None = None,
+) -> Found:
     if known.empty or not keys:
-        return Found([None] * len(keys), [False] * len(keys))
+        return Found([None] * len(keys), [False] * len(keys), [b""] * len(keys))
     # A write that may yet be rolled back is not finished work.
     collection = marks_collection(db, info).with_options(read_concern=ReadConcern("majority"))
     wholes = {comparable(id): mark for id, mark in _marks(collection, info, {"_id": {"$in": keys}})}
@@ -90,7 +100,7 @@ def find(db: Db, info: JobInfo, known: Survey, keys: list[Any], fingerprints: li
                 if PART_COUNT in mark:
                     parts[comparable(id["key"])][id["part"]] = mark
 
-    found = Found([], [])
+    found = Found([], [], [])
     for key, fingerprint in zip(keys, fingerprints, strict=True):
         identity = comparable(key)
         whole, own_parts = wholes.get(identity), parts.get(identity)
@@ -98,15 +108,20 @@ def find(db: Db, info: JobInfo, known: Survey, keys: list[Any], fingerprints: li
             # Every part is checked, so a write that stopped halfway never looks finished.
             state = Stored(whole is not None, tuple(own_parts))
             unchanged = whole is None and all(
-                mark[FINGERPRINT] == fingerprint and number < mark[PART_COUNT] == len(own_parts)
+                mark[FINGERPRINT] == fingerprint
+                and number < mark[PART_COUNT] == len(own_parts)
+                and is_of_revision(mark, revisions)
                 for number, mark in own_parts.items()
             )
+            source = own_parts[min(own_parts)].get(SOURCE, b"")
         elif whole is None:
-            state, unchanged = None, False
+            state, unchanged, source = None, False, b""
         else:
-            state, unchanged = _WHOLE, whole[FINGERPRINT] == fingerprint
+            state, source = _WHOLE, whole.get(SOURCE, b"")
+            unchanged = whole[FINGERPRINT] == fingerprint and is_of_revision(whole, revisions)
         found.stored.append(state)
         found.unchanged.append(unchanged)
+        found.sources.append(source)
     return found
 
 
@@ -145,7 +160,14 @@ def _marks(collection: Collection[Any], info: JobInfo, query: Any) -> list[tuple
 
 
 def listing(db: Db, name: str) -> Any:
-    return next(db.list_collections(filter={"name": name}), None)
+    try:
+        return next(db.list_collections(filter={"name": name}), None)
+    except OperationFailure as error:
+        if error.code != UNAUTHORIZED:
+            raise
+    # A user who may only read the collection is told its name and type, but not its UUID.
+    listed = db.list_collections(filter={"name": name}, nameOnly=True, authorizedCollections=True)
+    return next(listed, None)
 
 
 def uuid_in(listed: Any) -> bytes:
@@ -153,11 +175,15 @@ def uuid_in(listed: Any) -> bytes:
     return uuid.bytes if isinstance(uuid, UUID) else bytes(uuid)
 
 
-def stored_keys(db: Db, info: JobInfo, after: list[Any], limit: int) -> tuple[list[Any], list[Any]]:
-    """A page of the keys that have results, and the `after` of the next, if there may be one."""
-    parts = f"{mark_path(info.name)}.{PART_COUNT}"
+def stored_keys(
+    db: Db, info: JobInfo, after: list[Any], limit: int
+) -> tuple[list[tuple[Any, bytes]], list[Any]]:
+    """A page of the keys that have results, each with its source, and the next page's `after`."""
+    wanted = {f"{mark_path(info.name)}.{name}": 1 for name in (PART_COUNT, SOURCE)}
     query = {**results_of(info.name), **beyond(after)}
-    found = marks_collection(db, info).find(query, {parts: 1}, batch_size=limit, limit=limit)
-    page = found.sort("_id").to_list()
-    keys = [each["_id"]["key"] if each[BOOKKEEPING][info.name] else each["_id"] for each in page]
+    found = marks_collection(db, info).find(query, wanted, batch_size=limit, limit=limit)
+    page, keys = found.sort("_id").to_list(), []
+    for document in page:
+        id, mark = document["_id"], document[BOOKKEEPING][info.name]
+        keys.append((id["key"] if PART_COUNT in mark else id, mark.get(SOURCE, b"")))
     return keys, [page[-1]["_id"]] if len(page) == limit else []

@@ -5,6 +5,7 @@ No cursor stays open between pages, so a pause, a failover or a lost cursor cost
 
 import contextlib
 import struct
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import takewhile
@@ -18,18 +19,30 @@ from pymongo.errors import OperationFailure
 from pymongo.read_concern import ReadConcern
 
 from pipeline.core.errors import InputError, UsageError, suggestion
-from pipeline.definition.spec import JobInfo
 from pipeline.mongo.client import Db, as_fatal, brief, is_outage, primary
-from pipeline.mongo.documents import BOOKKEEPING, MERGED_FIELDS, added_by, beyond
+from pipeline.mongo.documents import (
+    AFTER,
+    BOOKKEEPING,
+    CATALOG,
+    MERGED_FIELDS,
+    WAS,
+    added_by,
+    beyond,
+)
+from pipeline.mongo.extended_json import as_json
 from pipeline.mongo.filters import as_refusal, parse_filter
-from pipeline.mongo.progress import listing, uuid_in
-from pipeline.protocol.orders import Id, Inspected, Query
+from pipeline.mongo.own_fields import as_if_absent
+from pipeline.mongo.progress import listing
+from pipeline.mongo.sharding import SHARED_ID
+from pipeline.protocol.orders import Id, Inspect, Inspected, Query
+from pipeline.records.identity import comparable
 
 CODEC: CodecOptions[dict[str, Any]] = CodecOptions(
     uuid_representation=bson.UuidRepresentation.STANDARD,
     datetime_conversion=DatetimeConversion.DATETIME_AUTO,
 )
 _LENIENT = CODEC.with_options(unicode_decode_error_handler="replace")
+_ALL = 2**30  # As a limit, it leaves a page only that of a reply's size.
 _length_at = struct.Struct("<i").unpack_from
 
 encoded = partial(bson.encode, codec_options=CODEC)
@@ -84,42 +97,80 @@ def take_bookkeeping(document: dict[str, Any], job: str, in_place: bool) -> dict
     """Make the document a record. Returns what its bookkeeping held."""
     if type(marks := document.pop(BOOKKEEPING, None)) is not dict:
         return {}
-    if (
-        in_place
-        and type(mark := marks.get(job)) is dict
-        and not document.keys().isdisjoint(mark.get(MERGED_FIELDS, ()))
-    ):
-        for name in added_by(mark):
-            document.pop(name, None)
+    for name, mark in marks.items() if in_place else ():
+        # The fields of a job that comes after this one are made from its result.
+        if type(mark) is dict and (name == job or job in mark.get(AFTER, ())):
+            _take_fields(document, mark)
     return marks
 
 
-def inspect(db: Db, query: Query, info: JobInfo) -> Inspected:
+def _take_fields(document: dict[str, Any], mark: dict[str, Any]) -> None:
+    if not document.keys().isdisjoint(mark.get(MERGED_FIELDS, ())):
+        for name in added_by(mark) & document.keys():
+            if name in mark.get(WAS, ()):
+                document[name] = None
+            else:
+                del document[name]
+
+
+def inspect(db: Db, order: Inspect) -> Inspected:
+    query = order.query
     source = source_of(db, query)
     if not (listed := listing(source.database, query.collection)):
-        hint = suggestion(query.collection, sorted(source.database.list_collection_names()))
+        names = source.database.list_collection_names(nameOnly=True, authorizedCollections=True)
+        hint = suggestion(query.collection, sorted(set(names) - {CATALOG}))
         raise InputError(
             f"The database {query.database} has no collection {query.collection!r}. {hint} "
             "--database or input.database names another database."
         )
+    if order.needs_field:
+        _require_field(source, order.needs_field)
     hello = source.database.command("hello")
-    is_plain = listed.get("type") == "collection"
+    is_plain, is_sharded = listed.get("type") == "collection", hello.get("msg") == "isdbgrid"
     return Inspected(
         source.estimated_document_count() if is_plain else 0,
         number_of(hello.get("operationTime")),
-        has_stream=is_plain and ("setName" in hello or hello.get("msg") == "isdbgrid"),
-        identity=uuid_in(listed) + uuid_in(listing(primary(db), info.collection)),
+        has_stream=is_plain and ("setName" in hello or is_sharded),
+        ids_may_repeat="view" if not is_plain else "sharded" if is_sharded else "",
     )
+
+
+def _require_field(source: Collection[Any], path: str) -> None:
+    lenient = source.with_options(_LENIENT)
+    if lenient.find_one({path: {"$exists": True}}, {"_id": 1}) is not None:
+        return
+    if sample := lenient.find({}, {BOOKKEEPING: 0}, limit=20).to_list():
+        names = list(dict.fromkeys(name for document in sample for name in document))
+        raise InputError(
+            f"No document in {source.name} has the field {path!r}. They have: "
+            f"{', '.join(names[:30])}. Name the right one with --option text=FIELD, or "
+            "image=FIELD for images."
+        )
 
 
 def page_after(
     db: Db, query: Query, after: list[Any], limit: int, sieve: Sieve | None = None
 ) -> Page:
-    return _page(db, query, beyond(after), limit, sieve)
+    page = _page(db, query, beyond(after), limit, None if query.ids_may_repeat else sieve)
+    if not query.ids_may_repeat or page.is_all:
+        return page
+    # The next page starts beyond the last `_id`, so this one must hold all who share that.
+    last = comparable(id := page.documents[-1]["_id"])
+    count = sum(comparable(each["_id"]) != last for each in page.documents)
+    if count:
+        errors = {at: error for at, error in page.errors.items() if at < count}
+        return Page(page.documents[:count], errors, False)
+    if not (page := page_of(db, query, [id])).is_all:
+        raise InputError(
+            f"Over 16 MiB of {query.collection}'s rows have the _id {as_json(id)}. Have the view "
+            "give each row an _id of its own, or read less of each with --fields."
+        )
+    return page._replace(is_all=False)
 
 
 def page_of(db: Db, query: Query, keys: list[Any]) -> Page:
-    return _page(db, query, {"_id": {"$in": keys}}, len(keys) + 1)
+    limit = _ALL if query.ids_may_repeat else len(keys) + 1
+    return _page(db, query, {"_id": {"$in": keys}}, limit)
 
 
 def _page(
@@ -134,7 +185,7 @@ def _page(
             if session:
                 session.advance_operation_time(time_of(query.since))
             with source.find_raw_batches(
-                {"$and": [where, which]},
+                {"$and": [as_if_absent(where, query.job) if query.in_place else where, which]},
                 projection(query),
                 sort=[("_id", 1)],
                 limit=limit,
@@ -154,7 +205,26 @@ def _page(
         documents = bson.decode_all(data, CODEC)
     except bson.errors.InvalidBSON:
         documents = list(_one_by_one(data, errors))
+    if query.ids_may_repeat:
+        _check_ids(query, documents, errors)
     return Page(documents, errors, not is_cut and len(documents) + sieved < limit, sieved)
+
+
+def _check_ids(query: Query, documents: list[dict[str, Any]], errors: dict[int, str]) -> None:
+    if not all("_id" in each for each in documents):
+        raise InputError(
+            f"The view {query.collection} has rows without an _id, by which it is read in pages. "
+            "Have the view give each row an _id."
+        )
+    counts = Counter(comparable(each["_id"]) for each in documents if query.is_keyed_by_id)
+    for at, id in enumerate(each["_id"] for each in documents):
+        if counts[comparable(id)] > 1 and query.ids_may_repeat == "view":
+            raise InputError(
+                f"Several rows of the view {query.collection} have the _id {as_json(id)}. Name "
+                "a field that tells them apart with --key."
+            )
+        if counts[comparable(id)] > 1:
+            errors[at] = SHARED_ID
 
 
 def _one_by_one(data: bytes, errors: dict[int, str]) -> Iterator[dict[str, Any]]:

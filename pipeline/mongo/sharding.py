@@ -5,6 +5,11 @@ from pymongo.errors import OperationFailure
 from pipeline.core.errors import UsageError
 from pipeline.mongo.client import Db, is_outage
 
+SHARED_ID = (
+    "Documents on several shards have this _id, so a result cannot be matched to one of them. "
+    "Give each an _id of its own."
+)
+
 
 def refuse_other_shard_keys(db: Db, name: str) -> None:
     if db.client.is_mongos and (key := _other_shard_key(db, name)):

@@ -2,6 +2,7 @@
 
 import contextlib
 import struct
+from collections.abc import Callable
 from typing import Any
 
 import bson
@@ -9,7 +10,7 @@ import numpy
 from bson.codec_options import CodecOptions
 from numpy.lib.stride_tricks import sliding_window_view
 
-from pipeline.mongo.documents import BOOKKEEPING, FINGERPRINT, marks_in
+from pipeline.mongo.documents import BOOKKEEPING, FINGERPRINT, SOURCE, marks_in
 from pipeline.mongo.values import FLOAT32_HEADER, VECTOR_SUBTYPE, vectors_as_lists
 
 Array = numpy.ndarray[Any, Any]
@@ -26,19 +27,32 @@ class VectorBatch:
     """Documents of an `_id`, a vector and marks.
 
     Decoding them takes longer than all the rest of a search. Usually they differ only in their
-    `_id`s, numbers and fingerprints, so the first speaks for all, and the numbers are cut out.
+    `_id`s, numbers, fingerprints and sources. Then the first speaks for all, and the numbers are
+    cut out.
     """
 
-    def __init__(self, data: bytes, field: str, size: int, codec: CodecOptions[Any]) -> None:
+    def __init__(
+        self,
+        data: bytes,
+        field: str,
+        size: int,
+        codec: CodecOptions[Any],
+        is_left_out: Callable[[Document], bool] = lambda _: False,
+    ) -> None:
         self._data, self._codec = data, codec
         self._bounds, end = [0], 0
         while end < len(data):
             self._bounds.append(end := end + _length_at(data, end)[0])
         self.kinds = [self.document(0)]  # One for each row, or one for them all.
-        rows = self._cut_out(self.kinds[0], field, size)
+        self.of_others = 0  # Those that are left out, whose rows are NaN.
+        rows = None if is_left_out(self.kinds[0]) else self._cut_out(self.kinds[0], field, size)
         if rows is None:
             self.kinds = bson.decode_all(data, codec)
-            rows = as_matrix([each.get(field) for each in self.kinds], size)
+            left_out = list(map(is_left_out, self.kinds))
+            vectors = (
+                None if out else x.get(field) for x, out in zip(self.kinds, left_out, strict=True)
+            )
+            rows, self.of_others = as_matrix(list(vectors), size), sum(left_out)
         self.rows: Array = rows
 
     def document(self, row: int) -> Document:
@@ -51,9 +65,9 @@ class VectorBatch:
             filled = {name: value for name, value in first.items() if name != "_id"}
             filled[field] = bson.Binary(FLOAT32_HEADER + numbers * 4 * size, VECTOR_SUBTYPE)
             for name, mark in marks_in(first).items():
-                if type(old := mark.get(FINGERPRINT)) is bytes:
-                    mark = {**mark, FINGERPRINT: fingerprints * len(old)}
-                    filled[BOOKKEEPING] = {**filled[BOOKKEEPING], name: mark}
+                varying = (part for part in (FINGERPRINT, SOURCE) if type(mark.get(part)) is bytes)
+                mark = mark | {part: fingerprints * len(mark[part]) for part in varying}
+                filled[BOOKKEEPING] = {**filled[BOOKKEEPING], name: mark}
             return numpy.frombuffer(bson.encode(filled, False, self._codec), numpy.uint8)[4:]
 
         blank, bounds = tail(b"\0", b"\0"), numpy.array(self._bounds)

@@ -9,7 +9,7 @@ from msgspec import Struct, field
 from pipeline.core.errors import PipelineError
 from pipeline.core.settings import Settings
 from pipeline.definition.spec import JobInfo, JobSpec
-from pipeline.protocol.orders import Answer, Block, Order, Query
+from pipeline.protocol.orders import Answer, Block, Order, Query, Stamp
 from pipeline.protocol.stages import Priority, Stage
 
 Parcel = object  # A chunk in transit, in its pool's own terms. A worker sees a Payload.
@@ -42,6 +42,7 @@ class Store(Struct, frozen=True):
     """Results go where the job puts them."""
 
     in_place: Query | None = None  # Which is into the documents that this query read.
+    stamp: Stamp = Stamp()
 
 
 class Return(Struct, frozen=True):
@@ -63,6 +64,7 @@ class Ending(StrEnum):
     DROPPED = "dropped"
     DUPLICATE = "duplicate"
     FAILED_BEFORE = "failed"
+    DELETED = "deleted"  # Its document went while it was worked on. It counts as dropped.
 
 
 class Failure(Struct, frozen=True):
@@ -70,6 +72,7 @@ class Failure(Struct, frozen=True):
     stage: Stage
     error: str
     traceback: str = ""
+    is_passing: bool = False  # Its file changed meanwhile, so the record may well be sound.
 
 
 # To a worker.
@@ -88,6 +91,7 @@ class Role(Struct, frozen=True):
     first_batch: int = 1
     consumers: int = 1  # On its device.
     profiled: bool = False
+    model_revision: str = ""  # That a built-in job must load, once it is known.
 
 
 class Task(Struct, frozen=True):

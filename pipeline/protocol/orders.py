@@ -1,7 +1,7 @@
 """What the input stage is asked to do, and what it answers."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct, field
 
@@ -14,6 +14,7 @@ class Source(Struct, frozen=True):
     name: str  # What the user calls it.
     folder: str  # What `Job.path` resolves against.
     partition: str = ""  # The `name=value` folders between the input and this file.
+    input: str = ""  # The file or the folder that the user named.
 
 
 class Extent(Struct, frozen=True):
@@ -38,12 +39,21 @@ class Block(Struct, frozen=True):
         return range(self.first_row, self.first_row + self.count)
 
 
+class Revisions(Struct, frozen=True):
+    """Of a built-in job's model. Each is empty if it is not known."""
+
+    chosen: str = ""
+    unpinned: str = ""  # What a worker finds by itself.
+    of_main: str = ""  # What a release that noted no revision has used.
+
+
 class Survey(Struct, frozen=True):
     """The state of the collection when a run starts."""
 
     empty: bool
     parts: bool | None  # None where that may change meanwhile.
     generation: bytes
+    revisions: Revisions = Revisions()  # Only the first Prepare looks for these.
 
 
 class Prepare(Struct, frozen=True):
@@ -81,6 +91,8 @@ class Query(Struct, frozen=True):
     fields: tuple[str, ...] | None
     is_results: bool  # The job merges into this same collection.
     is_keyed_by_id: bool  # So no two records have one key, and a deleted one's key is known.
+    job: str = ""  # Its name.
+    ids_may_repeat: Literal["", "view", "sharded"] = ""
     since: int = 0  # A time of the replica set's. Reads see all that was written until then.
 
     @property
@@ -92,13 +104,94 @@ class Inspect(Struct, frozen=True):
     """Refuse a query that cannot work."""
 
     query: Query
+    needs_field: str = ""  # Some document must have it.
 
 
 class Inspected(Struct, frozen=True):
     documents: int  # An estimate, without the filter.
     now: int  # The replica set's time. 0 on a standalone.
     has_stream: bool
-    identity: bytes  # It changes when the source or the results are dropped.
+    ids_may_repeat: Literal["", "view", "sharded"]
+
+
+class Origin(Struct, frozen=True):
+    """A source, as marks and the catalog know it."""
+
+    digest: bytes
+    name: str
+    filter: bytes = b""  # A digest of what picks its records. Another filter is the same source.
+
+
+class Enroll(Struct, frozen=True):
+    """Enter the job and a source in the catalog, before a pass. The answer is a Standing."""
+
+    origin: Origin | None  # None for a retry, which is no pass.
+    revisions: Revisions
+    query: Query | None
+    after: tuple[str, ...]
+    is_empty: bool  # The results' collection is.
+    is_routine: bool  # A running sync's further pass, which usually finds nothing to do.
+    is_live: bool  # So a job that it comes after may yet be started.
+
+
+class Stamp(Struct, frozen=True):
+    """What a feed's results say of themselves, beside their fingerprints."""
+
+    source: bytes = b""
+    revision: bytes = b""
+    after: tuple[str, ...] = ()
+    has_other_options: bool = False  # Than the stored results have. It is not stored.
+
+
+class Upstream(Struct, frozen=True):
+    """A job that another comes after, and what tells whether its result is up to date."""
+
+    name: str
+    salt: bytes | None = None  # None if it does not work in place, so that any result will do.
+    hidden_state: bytes = b""
+    fields: tuple[str, ...] | None = None
+    revisions: frozenset[bytes] | None = None
+
+
+class Standing(Struct, frozen=True):
+    """What the catalog says of a job and one of its sources. In marks, b"" stands for none."""
+
+    stamp: Stamp = Stamp()
+    revisions: frozenset[bytes] | None = None  # Those that are up to date. None for any.
+    sources: frozenset[bytes] = frozenset()  # Whose results are this source's own.
+    upstream: tuple[Upstream, ...] = ()
+    is_filter_changed: bool = False  # Since the guard last let a pass remove.
+    results_when_refused: int | None = None  # If the guard has refused since then.
+    remarks: tuple[str, ...] = ()
+
+
+class NoteJudgement(Struct, frozen=True):
+    """Keep in the catalog what a sweep has decided about a source."""
+
+    source: bytes
+    inherited: frozenset[bytes]
+    results_when_refused: int | None
+
+
+class NoteComplete(Struct, frozen=True):
+    """Keep in the catalog that a pass has reached its end."""
+
+
+class Noted(Struct, frozen=True):
+    pass
+
+
+class Look(Struct, frozen=True):
+    """Find what changes behind a sync's back. The answer is an Identity."""
+
+    query: Query | None
+    after: tuple[str, ...]
+
+
+class Identity(Struct, frozen=True):
+    source: bytes  # The UUIDs of the collections, which are empty for one that is not there.
+    results: bytes
+    epochs: bytes  # They change with a job's options, and with `recompute` and `remove`.
 
 
 class Copy(Struct, frozen=True):
@@ -123,6 +216,8 @@ class Fetch(Struct, frozen=True):
     limit: int = 0
     busy: frozenset[Id] | None = None  # These are left out. With None, nobody wants `Fetched.ids`.
     only_changed: bool = False  # In place: stage none whose own mark says that it is unchanged.
+    standing: Standing = Standing()
+    may_remove: bool = True  # Otherwise those of the `ids` that are gone are only counted.
 
 
 class Fetched(Struct, frozen=True):
@@ -131,7 +226,8 @@ class Fetched(Struct, frozen=True):
     unchanged: int
     go_on: Sequence[Id]  # The last of a page that is not the end, or the `ids` that did not fit.
     own_fields: frozenset[str]  # Which the job had set in them.
-    is_empty: bool = False  # The collection is, so none was taken to be gone.
+    spared: int = 0  # Of the `ids`: those that are gone, but whose results are to stay for now.
+    waiting: int = 0  # For a job that this one comes after.
 
 
 class Listen(Struct, frozen=True):
@@ -147,6 +243,7 @@ class Heard(Struct, frozen=True):
     token: bytes | None
     time: int  # Of the last change.
     lost: str = ""  # Why the stream cannot go on from there.
+    is_refused: bool = False  # So asking again at once would be no use.
 
 
 class Sweep(Struct, frozen=True):
@@ -156,13 +253,21 @@ class Sweep(Struct, frozen=True):
     target: str
     scratch: str
     first_row: int
-    heeds_keyless: bool = True
+    sources: frozenset[bytes]  # Whose open failures count.
+    needs_every_key: bool = True  # Files that could not be read still have their names.
+
+
+class Share(Struct):
+    """The results that one source has made."""
+
+    results: int = 0
+    gone: int = 0  # Those whose keys the source that is being synced does not hold.
+    blocks: list[Block] = field(default_factory=list)  # Of those keys.
 
 
 class Swept(Struct, frozen=True):
-    blocks: list[Block]
-    results: int
-    gone: int  # Of those.
+    shares: dict[bytes, Share]  # By the digests of their sources.
+    failed: list[Block]  # The keys that are gone, and have an open failure but no result.
     keyless: int = 0  # Records that could not be read, and might be any result's.
 
 
@@ -213,9 +318,15 @@ class Check(Struct, frozen=True):
     failures_of: str = ""  # The target, if the ledger has open failures of it.
     rows: Sequence[int] | None = None
     mirror: bool = False  # What is gone loses its results, and what failed as it is now is left.
+    standing: Standing = Standing()
+    drops: str = ""  # The file in which a running sync remembers the records that were dropped.
 
 
 Staging = Read | Walk | Copy | Recall
-Question = Prepare | Staging | Identify | Deduplicate | Inspect | Fetch | Listen | Sweep
+OfCatalog = Enroll | NoteJudgement | NoteComplete | Look
+OfCollection = Inspect | Fetch | Listen | Sweep
+Question = Prepare | Staging | Identify | Deduplicate | OfCollection | OfCatalog
 Order = Question | Check
-Answer = Survey | ReadThrough | Block | Replaced | Inspected | Fetched | Heard | Swept | Refused
+FromCatalog = Standing | Noted | Identity
+FromCollection = Inspected | Fetched | Heard | Swept
+Answer = Survey | ReadThrough | Block | Replaced | FromCollection | FromCatalog | Refused

@@ -28,8 +28,10 @@ class Stored(NamedTuple):
     whole: bool = False
     parts: tuple[int, ...] = ()
     # In place, the fields of its document:
-    read: tuple[str, ...] = ()  # Those that were in the record.
+    read: tuple[str, ...] = ()  # Those that had a value in the record.
     removable: tuple[str, ...] = ()  # Those that this job alone had set.
+    nulls: tuple[str, ...] = ()  # Those that the application had left null.
+    chain: tuple[bytes, int] | None = None  # If it read other jobs' fields: see `inputs/chains.py`.
 
 
 class _Marshalled(Struct):

@@ -17,6 +17,7 @@ from pipeline.records.codec import canonical, canonical_json
 from pipeline.records.plain import all_are
 
 DIGEST_BYTES = 16
+OUT_OF_DATE = b"\0"  # In place of a fingerprint: the result stays until it is computed again.
 MISSING: Any = object()
 _KEY_BYTES = 2**16
 _SHORT_KEY_CHARACTERS = 64
@@ -80,6 +81,11 @@ def stand_ins(keys: list[Any]) -> list[Hashable]:
 
 def mixed(more: bytes, fingerprints: list[bytes]) -> list[bytes]:
     return [fingerprint(more + each) for each in fingerprints] if more else fingerprints
+
+
+def short_digest(text: str) -> bytes:
+    """It is in every result, and only has to tell a job's few sources or revisions apart."""
+    return sha256(text.encode(errors="surrogateescape")).digest()[:6] if text else b""
 
 
 def content_hash(encoded: bytes) -> str:

@@ -44,7 +44,12 @@ class Failures:
 
     def failed(self, block: Block, failures: Sequence[Failure]) -> None:
         self._failed.setdefault(block, []).extend(failures)
-        self._note([failure.row for failure in failures], _FAILED)
+        for failure in failures:  # A folder that is away for a moment must not end the run.
+            if failure.is_passing:
+                self.before.pop(failure.row, None)
+                self._note([failure.row], _SKIPPED)
+        if rows := [failure.row for failure in failures if not failure.is_passing]:
+            self._note(rows, _FAILED)
 
     def go_on_regardless(self) -> None:
         self._fates = None
@@ -59,14 +64,16 @@ class Failures:
             self._ledger.add_failures(records := self._described(block, failures))
             for record in records[: _SHOWN - self._shown]:
                 self._shown += 1
-                log.warn(f"{record.place} failed in {record.stage}: {record.error.splitlines()[0]}")
+                log.warn(
+                    f"{record.subject} failed in {record.stage}: {record.error.splitlines()[0]}"
+                )
         self._closing, self._failed, self._standing = [], {}, {}
         if self._all_fail():
             row = self._base_row + (self._first_failed or 0)
             first = next(each for each in self._ledger.failures(self._run) if each.row == row)
             raise StoppedEarly(
                 f"Stopped early: the first {FIRST_TRIED} records tried all failed. The first, "
-                f"{first.place}, failed in {first.stage}: {first.error}\n{first.traceback}"
+                f"{first.subject}, failed in {first.stage}: {first.error}\n{first.traceback}"
             )
 
     def _note(self, rows: Sequence[int], fate: int) -> None:
@@ -112,7 +119,7 @@ class Failures:
                 traceback=log.hide_passwords(failure.traceback),
                 folder=os.fsencode(block.folder),
                 record=staged.for_retry(at, index),
-                fingerprint=index.fingerprints[at],
+                fingerprint=None if failure.is_passing else index.fingerprints[at],
             )
             for failure in sorted(failures, key=lambda each: each.row)
         ]

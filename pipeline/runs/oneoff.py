@@ -13,12 +13,13 @@ from pipeline.core.settings import Settings
 from pipeline.core.summary import Summary
 from pipeline.definition.spec import JobSpec
 from pipeline.host.loop import Loop
+from pipeline.runs.origins import origin_of
 from pipeline.runs.run import Run
 from pipeline.runs.session import Session
 from pipeline.runs.sources import source_for
-from pipeline.runs.sources.base import Place
+from pipeline.runs.sources.base import Place, Sweeper
 from pipeline.state.folder import StateFolder, explaining_disks
-from pipeline.state.ledger import Ledger, Request
+from pipeline.state.ledger import BOOKMARK, Ledger, Request
 from pipeline.state.presence import Presence
 
 INTERRUPTED = 130
@@ -30,6 +31,7 @@ def run_once(
     request: Request,
     records: Iterable[object] | None = None,
     watch: Callable[[Run], None] = lambda run: None,
+    sweeper: Sweeper | None = None,
 ) -> Summary:
     started, loop = time.monotonic(), Loop()
     with explaining_disks(settings.state_dir), contextlib.ExitStack() as stack:
@@ -55,8 +57,13 @@ def run_once(
         request = replace(request, input=read_as, given=settings.given)
         place = Place(session, ledger, presence)
         source = source_for(place, request, records)
+        source.sweeper = sweeper
+        if request.retry is None:
+            request = replace(request, source=origin_of(request, settings).digest.hex())
         number = ledger.add("run", request)
         ledger.start(number, presence.target)
+        if ledger.note(presence.target, BOOKMARK):  # It cannot vouch for what this run writes.
+            ledger.set_note(presence.target, BOOKMARK, None)
         run = Run(place, ledger.get(number), source)
         run.report.started = started
         try:
@@ -64,10 +71,10 @@ def run_once(
                 for seconds in steps:
                     watch(run)
                     loop.turn(seconds)
-            if source.is_refused:
-                raise CannotFinish(f"{run.summary} {source.withheld}")
-            if source.withheld:
-                log.warn(source.withheld)
+            if sweeper and sweeper.is_refused:
+                raise CannotFinish(f"{run.summary} {sweeper.withheld}")
+            if sweeper and sweeper.withheld:
+                log.warn(sweeper.withheld)
         except BaseException as error:
             status = (
                 getattr(error, "exit_status", 3) if isinstance(error, Exception) else INTERRUPTED

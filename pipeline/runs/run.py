@@ -9,8 +9,10 @@ from msgspec.structs import replace
 from pipeline.core import log
 from pipeline.core.summary import Summary
 from pipeline.host.loop import SOON, Steps
-from pipeline.protocol.orders import Block, Check, Survey
+from pipeline.protocol.messages import Store
+from pipeline.protocol.orders import Block, Check, NoteComplete, Survey
 from pipeline.protocol.stages import Priority
+from pipeline.runs.enrolment import enrolled
 from pipeline.runs.failures import Failures
 from pipeline.runs.history import Historian
 from pipeline.runs.profile import add_hot_lines
@@ -27,9 +29,11 @@ ROWS_A_PASS = 2**34
 class Run:
     """It owns one feed and the scratch folder. Its caller drives `steps`, and may stop anywhere."""
 
-    def __init__(self, place: Place, entry: Entry, source: Source, number: int = 0) -> None:
-        """`number` counts the passes of a sync that goes on, from 1."""
-        self._place, self.entry, self._number = place, entry, number
+    def __init__(
+        self, place: Place, entry: Entry, source: Source, number: int = 0, drops: str = ""
+    ) -> None:
+        """`number` counts the passes of a sync that goes on, from 1, and `drops` is its file."""
+        self._place, self.entry, self._number, self._drops = place, entry, number, drops
         self.summary = Summary()
         self.source = source
         self.report = Report(place.session, self.summary, self.source)
@@ -87,7 +91,12 @@ class Run:
 
     def _open_feed(self) -> Feed:
         held = not self.source.is_settled
-        return self._place.session.scheduler.open(Priority.BULK, self.source.destination, held)
+        return self._place.session.scheduler.open(Priority.BULK, self._destination, held)
+
+    @property
+    def _destination(self) -> Store:
+        query = self.source.query
+        return Store(query if query and query.in_place else None, self.source.standing.stamp)
 
     def _work(self) -> Steps[None]:
         with contextlib.closing(self._feeding()) as feeding:
@@ -102,6 +111,9 @@ class Run:
         if self._is_wanted:
             assert self.summary.finished == self.summary.records, self.summary
             self._remark()
+            request = self.entry.request
+            if request.retry is None and self.summary.records != request.limit:
+                yield from self._place.session.ask(NoteComplete())
             self.complete = True
 
     def _follow(self) -> None:
@@ -110,7 +122,7 @@ class Run:
 
     def _count(self) -> None:
         summary, source = self.summary, self.source
-        summary.records = source.records
+        summary.records = source.records + self._tracker.unremoved
         summary.unchanged += source.unchanged - self._found_unchanged
         self._found_unchanged = source.unchanged
 
@@ -128,7 +140,9 @@ class Run:
             survey = yield from self._prepared()
         given = 0
         # Checking a record renews its open failure, which an input that is refused must not do.
-        with contextlib.closing(self.source.blocks(eager=not failures_of)) as blocks:
+        # And a sync must first learn whose the stored results are.
+        is_eager = not failures_of and (not request.mirror or bool(survey and survey.empty))
+        with contextlib.closing(self.source.blocks(is_eager)) as blocks:
             for step in blocks:
                 self._count()
                 if isinstance(step, Settled):
@@ -149,7 +163,16 @@ class Run:
                     )
                     while self.source.is_settled and not self._feed.has_room:
                         yield SOON
-                    check = Check(step, survey, force, failures_of, mirror=request.mirror)
+                    check = Check(
+                        step,
+                        survey,
+                        force,
+                        failures_of,
+                        None,
+                        request.mirror,
+                        self.source.standing,
+                        self._drops,
+                    )
                     self._tracker.put(self._feed, check)
                     given += step.count
                 else:
@@ -163,6 +186,10 @@ class Run:
     def _prepared(self) -> Steps[Survey]:
         patient = self.entry.kind == "submission" or self._number > 0
         survey = yield from self._place.session.prepared(patient)
+        self.source.standing = yield from enrolled(
+            self._place, self.entry, self.source.query, survey, is_routine=self._number > 1
+        )
+        self._feed.destination = self._destination  # It has no records yet.
         return replace(survey, empty=False, parts=None) if self.source.is_shared else survey
 
     def _remark(self) -> None:
@@ -173,6 +200,17 @@ class Run:
             ledger.close_keyless_failures(target, self.entry.id, self._number * ROWS_A_PASS)
         if self._number > 1:
             return
+        if waiting := self.source.waiting:
+            after = ", ".join(self.entry.request.input.after)
+            log.say(f"{log.amount(waiting, 'document')} must wait for {after}.")
+        if (
+            self.source.query
+            and info.built_in
+            and info.built_in.input_field
+            and self.summary.dropped
+        ):
+            blank = log.amount(self.summary.dropped, "document")
+            log.say(f"Dropped {blank} with nothing in {info.built_in.input_field!r}.")
         earlier = ledger.source_of(target, info.version)
         if earlier and info.source_hash and earlier != info.source_hash and self.summary.unchanged:
             log.warn(

@@ -9,8 +9,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy
+from msgspec.structs import replace
 from pymongo.errors import PyMongoError
 
+from pipeline.catalog import picking
+from pipeline.catalog.entries import JobEntry, Recipe, read_entry
 from pipeline.core import log
 from pipeline.core.errors import (
     BadRecord,
@@ -20,16 +23,18 @@ from pipeline.core.errors import (
     describe,
     user_traceback,
 )
-from pipeline.core.settings import Settings
+from pipeline.core.settings import JobSettings, Settings
 from pipeline.definition.loading import LoadedJob
-from pipeline.definition.spec import JobSpec
+from pipeline.definition.spec import JobSpec, spec_from_settings
 from pipeline.models.cpu.runtime import for_single_inputs
-from pipeline.mongo.client import connect
+from pipeline.models.revisions import revisions_of
+from pipeline.mongo.client import Db, connect
 from pipeline.mongo.documents import BOOKKEEPING, MERGED_FIELDS, marks_in
 from pipeline.mongo.filters import as_failed_read
 from pipeline.mongo.nearest import StoredVectors
 from pipeline.mongo.values import vectors_as_lists
 from pipeline.mongo.vector_batches import Array, Document, OtherVectors, as_matrix, cosines
+from pipeline.records.identity import short_digest
 from pipeline.records.stacking import as_array
 from pipeline.runs.server import mongo_settings
 from pipeline.workers.runtimes.base import Runtime
@@ -41,19 +46,12 @@ _CHECKED_HITS = 8
 class Search:
     """The query is embedded on the CPU: starting CUDA would take longer, and memory from a run."""
 
-    def __init__(self, settings: Settings, spec: JobSpec) -> None:
-        loaded = LoadedJob(spec)
-        self._settings = settings
-        self._job: Any = loaded.instance()
-        self._info = loaded.info(self._job)
-        if not hasattr(self._job, "_query_item"):
-            raise UsageError(
-                f"The job {self._info.name!r} cannot embed a query. search needs embed, "
-                "embed-images or a subclass of one."
-            )
-        self._field: str = getattr(self._job, "_vector_field", "embedding")
-        self.text_field: str = getattr(self._job, "text", "text")
+    def __init__(self, settings: Settings, spec: JobSpec | None) -> None:
+        """Without a spec, the job is taken from the catalog."""
+        self._settings, self._is_from_catalog = settings, spec is None
         self._bypasses_infer = False
+        if spec:
+            self._load(spec)
 
     def nearest(self, query: str, limit: int, where: Document) -> list[dict[str, Any]]:
         _check_request(query, limit)
@@ -72,17 +70,66 @@ class Search:
             if found
         ]
 
+    def _load(self, spec: JobSpec) -> None:
+        loaded = LoadedJob(spec)
+        self._job: Any = loaded.instance()
+        self._info = loaded.info(self._job)
+        if not hasattr(self._job, "_query_item"):
+            raise UsageError(
+                f"The job {self._info.name!r} cannot embed a query. search needs embed, "
+                "embed-images or a subclass of one."
+            )
+        self._field: str = getattr(self._job, "_vector_field", "embedding")
+        self.text_field: str = getattr(self._job, "text", "text")
+
+    def _from_catalog(self, db: Db) -> tuple[JobEntry, Recipe]:
+        entry = picking.embedding_entry(db, picking.named_by_flags(self._settings))
+        recipe, given = picking.usual_recipe(db, entry), self._settings.job
+        # A config file's options are those of its own job.
+        extra = {} if given.use else given.options
+        options = recipe.options | {"model": recipe.model} | extra
+        job = JobSettings(recipe.job, entry.name, entry.collection, options=options)
+        self._load(spec_from_settings(job))
+        if extra.keys() <= {"query_prefix"}:  # The run may have named its model in another way.
+            self._info = replace(self._info, made_with=recipe.made_with)
+        return entry, recipe
+
+    def _current_revisions(self, db: Db) -> frozenset[bytes] | None:
+        """Pins the model to that of the results. Returns what their marks may say of it."""
+        entry: JobEntry | None
+        if self._is_from_catalog:
+            entry, recipe = self._from_catalog(db)
+            recipes = [recipe]
+        else:
+            name = picking.name_in_use(db, self._info, self._settings.job.name)
+            self._info, entry = (
+                replace(self._info, name=name),
+                read_entry(db, self._info.collection, name),
+            )
+            recipes = list(filter(None, (entry.recipe, entry.earlier))) if entry else []
+        if not (facts := self._info.built_in):
+            return None
+        stored = next((each.revision for each in recipes if each.model == facts.model), "")
+        asked = stored if self._is_from_catalog else facts.revision
+        if not (revision := revisions_of(facts.model, asked, stored, facts.task).chosen):
+            return None
+        self._job._pinned_revision = revision
+        if entry:
+            return entry.current_revisions(revision)
+        return frozenset([short_digest(revision), b""])
+
     @contextlib.contextmanager
     def _stored(self, where: Document) -> Iterator[StoredVectors]:
         with mongo_settings(self._settings) as server:
             db = connect(server)
             try:
-                yield (stored := StoredVectors(db, self._info, self._field, where))
+                revisions = self._current_revisions(db)
+                yield (stored := StoredVectors(db, self._info, self._field, where, revisions))
             except OtherVectors as evidence:
                 raise UsageError(
                     f"{stored.name} holds vectors that were made with another model or other "
-                    f"options than this search has: {evidence}. Give search the same --job and "
-                    "--option flags as the run had, or run the job with these to recompute them."
+                    f"options than this search has: {evidence}. Give search no --job or the same "
+                    "flags as the run had, or run the job again to recompute them."
                 ) from None
             except PyMongoError as error:
                 raise as_failed_read(error, where) from None
@@ -125,11 +172,16 @@ class Search:
                 f"No result in {stored.name} has a vector in {self._field!r}. If the run had "
                 "--option into=FIELD, give search the same."
             )
+        if stored.of_others:
+            log.warn(
+                f"left out {log.amount(stored.of_others, 'result')} that another model or other "
+                "options made. The job has yet to compute them again, or they have failed."
+            )
         if stored.unusable:
             left_out = log.amount(stored.unusable, "result")
             log.warn(
-                f"left out {left_out} with no usable vector in {self._field!r}. Running the job "
-                "with --force computes them again."
+                f"left out {left_out} with no usable vector in {self._field!r}. `pipeline "
+                "recompute` has them computed again."
             )
         elif not stored.compared:
             log.warn(f"no result in {stored.name} matches --where.")

@@ -16,7 +16,7 @@ from pipeline.mongo.private.server import PrivateServer
 from pipeline.pools.local import LocalPool
 from pipeline.pools.pool import Pool
 from pipeline.protocol.messages import Store
-from pipeline.protocol.orders import Answer, Prepare, Question, Survey
+from pipeline.protocol.orders import Answer, Prepare, Question, Revisions, Survey
 from pipeline.protocol.stages import Priority
 from pipeline.runs.server import point_out_database, uses_private_server
 from pipeline.scheduler.outcomes import Reply
@@ -41,6 +41,7 @@ class Session:
         self._import_error: PipelineError | None = None
         self._tended_at = 0.0
         self._is_set_up = False
+        self.revisions = Revisions()  # The model's, which hold for as long as the session does.
         loop.parts.append(self)
 
     def __enter__(self) -> Self:
@@ -131,6 +132,9 @@ class Session:
         waits.outage_seconds = _FIRST_CONTACT_SECONDS if hasty and not self._is_set_up else seconds
         survey = yield from self.ask(Prepare(setup=not self._is_set_up))
         assert isinstance(survey, Survey)
+        if not self._is_set_up and (found := survey.revisions).chosen:
+            self.revisions = found
+            self.scheduler.pin_model(found.chosen, is_another=found.chosen != found.unpinned)
         waits.outage_seconds, self._is_set_up = seconds, True
         return survey
 

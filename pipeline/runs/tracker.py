@@ -9,11 +9,13 @@ from msgspec.structs import replace
 
 from pipeline.core import log
 from pipeline.core.summary import Summary
+from pipeline.inputs.staging import load_index
 from pipeline.protocol.messages import Ending, JoinTallies
 from pipeline.protocol.orders import Check
 from pipeline.runs.failures import Failures
 from pipeline.scheduler import outcomes as heard
 from pipeline.scheduler.feed import Feed
+from pipeline.state.drops import remember_drops
 
 
 class _UnderWay(Struct):
@@ -25,9 +27,10 @@ class Tracker:
     """It keeps the summary's counts and the ledger's failures true, in any order of outcomes."""
 
     def __init__(self, summary: Summary, failures: Failures) -> None:
-        self._summary, self.failures = summary, failures
+        self.summary, self.failures = summary, failures
         self._blocks: list[_UnderWay] = []  # In the order of their rows.
         self._joins: JoinTallies = {}
+        self.unremoved = 0  # Records that are gone, and count as failed as their results stay.
 
     @property
     def is_idle(self) -> bool:
@@ -63,7 +66,12 @@ class Tracker:
                 case heard.Ended(Ending.FAILED_BEFORE, rows):
                     self._count("failed", rows)
                     self.failures.stand(rows)
+                case heard.Ended(Ending.DELETED, rows):
+                    self._count(Ending.DROPPED, rows)
+                    self.failures.ended(rows, tried=True)
                 case heard.Ended(how, rows):
+                    if how is Ending.DROPPED:
+                        _remember_drops(self._holder(rows[0]).check, rows)
                     self._count(how, rows)
                     self.failures.ended(rows, tried=how in (Ending.STORED, Ending.DROPPED))
                 case heard.Failed(failures):
@@ -88,9 +96,13 @@ class Tracker:
     def _count(self, name: str, rows: Sequence[int]) -> None:
         first = self._holder(rows[0])
         if not first.check.block.gone:
-            setattr(self._summary, name, getattr(self._summary, name) + len(rows))
+            setattr(self.summary, name, getattr(self.summary, name) + len(rows))
         elif name == Ending.DROPPED:
-            self._summary.removed += len(rows)
+            self.summary.removed += len(rows)
+        elif name == "failed":
+            self.summary.failed += len(rows)
+            self.summary.records += len(rows)
+            self.unremoved += len(rows)
         if rows[-1] in first.check.block.rows:
             first.left -= len(rows)
         else:  # Only the duplicates among early blocks span several.
@@ -99,6 +111,13 @@ class Tracker:
 
     def _holder(self, row: int) -> _UnderWay:
         return self._blocks[bisect.bisect_right(self._blocks, row, key=_first_row) - 1]
+
+
+def _remember_drops(check: Check, rows: Sequence[int]) -> None:
+    if check.drops and not check.block.gone:
+        index = load_index(check.block)
+        places = [row - check.block.first_row for row in rows]
+        remember_drops(check.drops, ((index.digest(at), index.fingerprints[at]) for at in places))
 
 
 def _first_row(each: _UnderWay) -> int:

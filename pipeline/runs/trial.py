@@ -26,15 +26,17 @@ from pipeline.inputs import sources
 from pipeline.inputs.documents import read_documents
 from pipeline.inputs.files import read_records
 from pipeline.inputs.records import Numbered, checked
+from pipeline.inputs.staging import unpacked
 from pipeline.mongo import reading
 from pipeline.mongo.client import as_fatal, brief, connect, is_outage
 from pipeline.mongo.join import take_tallies
 from pipeline.protocol.messages import Store
-from pipeline.protocol.orders import Source, Walk
+from pipeline.protocol.orders import Inspect, Source, Walk
 from pipeline.protocol.stages import Stage, stages_of
 from pipeline.records.chunk import Parts
 from pipeline.records.codec import canonical
 from pipeline.records.identity import key_maker
+from pipeline.records.texts import is_blank
 from pipeline.runs.local_model import load_here
 from pipeline.runs.rehearsal import Rehearsal
 from pipeline.runs.server import mongo_settings
@@ -105,11 +107,15 @@ def _documents(
     db = connect(stack.enter_context(mongo_settings(settings)))
     stack.callback(db.client.close)
     try:
-        reading.inspect(db, query, info)
+        found = reading.inspect(
+            db, Inspect(query, info.built_in.input_field if info.built_in else "")
+        )
+        query = replace(query, ids_may_repeat=found.ids_may_repeat)
         records = read_documents(
             partial(reading.page_after, db, query, limit=limit), query, info.name
         )
-        yield from ((Source("", query.collection, os.getcwd()), each) for each in records)
+        source = Source("", query.collection, os.getcwd())
+        yield from ((source, (line, unpacked(record))) for line, record in records)
     except PyMongoError as error:
         _Trial._raise_if_not_the_records(error)
         raise
@@ -145,9 +151,13 @@ class _Trial:
             tried.key = key_maker(info.key)(record, canonical(record))
             return record
 
+        facts, is_document = info.built_in, not source.path
+        blank_field = facts.input_field if facts and is_document else ""
         hooks: dict[str, Callable[[Any], Any]] = {
             "input": identify,
-            "preprocess": self._preprocess,
+            "preprocess": lambda value: (
+                Parts() if blank_field and is_blank(value, blank_field) else self._preprocess(value)
+            ),
             "lookup": lambda value: _on_items(value, "lookup", self._lookup),
             "infer": lambda value: _on_items(value, "infer", self._infer),
             "write": lambda value: self._storable(value, tried.key),

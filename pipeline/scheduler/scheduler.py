@@ -96,6 +96,13 @@ class Scheduler:
         """Start every worker now, and replace those that die even while there is no work."""
         self._staffing.keep_warm = True
 
+    def pin_model(self, revision: str, is_another: bool) -> None:
+        """`is_another`: than the workers that are there already have found by themselves."""
+        self._staffing.model_revision = revision
+        for worker in self._staffing.workers.values() if is_another else ():
+            if worker.crew.stage in (Stage.PREPROCESS, Stage.INFER):
+                worker.move(WorkerState.RETIRING)
+
     def profile(self) -> None:
         """Workers that start from now on say which of the job's lines take their time."""
         self._staffing.profiled = True

@@ -34,6 +34,7 @@ class Staffing:
         self.timid = False  # Consumers start with batches of one.
         self.profiled = False
         self.consumer_cores = 1
+        self.model_revision = ""
 
     def review(self) -> None:
         for crew in self._crews.values():
@@ -64,7 +65,7 @@ class Staffing:
 
     def _fill_devices(self, crew: Crew) -> None:
         # A user's own `preprocess` may drop every record, and then the model is never needed.
-        is_coming = self._info.is_built_in and self._crews[Stage.PREPROCESS].has_queued
+        is_coming = self._info.built_in and self._crews[Stage.PREPROCESS].has_queued
         if crew.has_queued or self.keep_warm or is_coming:
             vacant = list(self.devices)
             for worker in crew.workers:  # A retiring one still holds its device's memory.
@@ -109,6 +110,7 @@ class Staffing:
             first_batch(self._settings, device).value if device and not self.timid else 1,
             self.devices.count(device) if device else 1,
             self.profiled,
+            self.model_revision,
         )
         worker = Worker(self._pool.start(role), crew, device)
         self.workers[worker.handle] = worker

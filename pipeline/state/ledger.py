@@ -17,7 +17,9 @@ from pipeline.protocol.orders import Source
 from pipeline.state.folder import StateFolder
 from pipeline.state.schema import migrate
 
+BOOKMARK = "bookmark"  # A note of a target's: the place of its sync in a change stream.
 _FAR = 2**62  # Beyond any id or row, and within SQLite's integers.
+_SOURCE = "coalesce(json_extract(request, '$.source'), '')"
 
 State = Literal["queued", "running", "done", "failed", "cancelled"]
 
@@ -37,6 +39,7 @@ class Request(Struct, frozen=True):
     target: str | None = None  # Where those failures were.
     limit: int | None = None
     mirror: bool = False  # A sync's: results go with their records, and failures wait for a change.
+    source: str | None = None  # Its source's digest in hex, once that is known.
 
     @property
     def names(self) -> list[str]:
@@ -82,6 +85,12 @@ class FailedRecord(Struct):
     @property
     def place(self) -> str:
         return f"{self.file} line {self.line}" if self.line else self.file
+
+    @property
+    def subject(self) -> str:
+        """Its place, and for a document its `_id`, as a collection has no lines."""
+        is_document = not self.line and self.key not in ("null", json.dumps(self.file))
+        return f"{self.file} _id {self.key}".strip() if is_document else self.place
 
 
 _ENTRY_COLUMNS, _FAILURE_COLUMNS = (", ".join(k.__struct_fields__) for k in (Entry, FailedRecord))
@@ -201,6 +210,25 @@ class Ledger:
     def readdress(self, entry: Entry, job: JobSettings) -> None:
         request = _json(msgspec.structs.replace(entry.request, job=job))
         self._change(entry.id, request=request)
+
+    def name_source(self, id: int, source: str) -> None:
+        query = "UPDATE runs SET request = json_set(request, '$.source', ?) WHERE id = ?"
+        self._db.execute(query, (source, id))
+
+    def sources_of_failures(self, target: str, run: int | None) -> set[str]:
+        """A run from before sources had digests gives ""."""
+        query = (
+            f"SELECT DISTINCT {_SOURCE} FROM runs WHERE id IN "
+            "(SELECT run FROM failures WHERE target = ? AND run = coalesce(?, run))"
+        )
+        return {source for (source,) in self._db.execute(query, (target, run))}
+
+    def failed_keys_of_sources(self, target: str, sources: list[str]) -> list[str]:
+        query = (
+            "SELECT key FROM failures LEFT JOIN runs ON runs.id = run WHERE failures.target = ? "
+            f"AND key != 'null' AND {_SOURCE} IN ({', '.join('?' * len(sources))})"
+        )
+        return [key for (key,) in self._db.execute(query, (target, *sources))]
 
     def add_failures(self, failures: Iterable[FailedRecord]) -> None:
         with self._transaction():

@@ -36,7 +36,7 @@ def tuning_of(job: JobSettings) -> str:
 
 class Presence:
     def __init__(self, state: StateFolder, settings: Settings, info: JobInfo, kind: str) -> None:
-        self.target = target_of(settings, info)
+        self.target, self.kind = target_of(settings, info), kind
         self._state, self._published = state, ""
         self._file = state.folder(_FOLDER) / f"{self.target}.json"
         self._lock = Lock(state.file(self._file.with_suffix(".lock")))

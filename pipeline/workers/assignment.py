@@ -19,6 +19,7 @@ from pipeline.protocol.messages import Ending, Failure, Passed, Payload, Process
 from pipeline.protocol.stages import Stage
 from pipeline.records.chunk import Chunk, Parts, compact
 from pipeline.records.columns import Columns, rows_of
+from pipeline.records.identity import OUT_OF_DATE
 from pipeline.workers.context import Context
 from pipeline.workers.sinks import sink_for
 
@@ -171,6 +172,13 @@ class Assignment:
             self.chunk.rows[index], stage or self._context.role.stage, error, traceback
         )
         self._failures.setdefault(index, failure)
+
+    def distrust(self, index: int) -> None:
+        """What the record stands for changed while it was read, so its outcome is not final."""
+        self.chunk.fingerprints[index] = OUT_OF_DATE
+        if failure := self._failures.get(index):
+            error = f"The file changed or went away while it was being read. {failure.error}"
+            self._failures[index] = replace(failure, error=error, is_passing=True)
 
     def whole_chunk(self) -> Chunk:
         """The chunk as it arrived."""

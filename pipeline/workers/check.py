@@ -11,11 +11,13 @@ from pipeline.inputs import staging
 from pipeline.inputs.duplicates import replaced_in
 from pipeline.mongo import progress
 from pipeline.mongo.bulk import Bulk
+from pipeline.mongo.extended_json import as_json
 from pipeline.protocol.messages import Ending, Errand, Failure, Passed, Processed
-from pipeline.protocol.orders import Check, Survey
+from pipeline.protocol.orders import Check
 from pipeline.protocol.stages import Stage
 from pipeline.records.chunk import Chunk, Parts, compact
 from pipeline.records.identity import mixed
+from pipeline.state.drops import dropped_among
 from pipeline.state.folder import StateFolder
 from pipeline.state.ledger import Ledger
 from pipeline.workers.context import Context
@@ -57,11 +59,16 @@ class Checker:
                     [n for n, at in enumerate(chunk.values) if at not in index.errors]
                 )
 
-        unchanged = self._compare(order.survey, chunk, index)
+        unchanged, sources = self._compare(order, chunk, index)
         if block.gone:
-            unchanged = [stored is None or not order.mirror for stored in chunk.stored]
+            is_own = (order.mirror and each in order.standing.sources for each in sources)
+            unchanged = [not (own and x) for own, x in zip(is_own, chunk.stored, strict=True)]
+        else:
+            self._warn_of_replacing(order, chunk, unchanged, sources)
         if block.gone or not order.force:
             chunk = _without(chunk, unchanged, Ending.UNCHANGED, ended)
+        if order.drops and not block.gone and chunk.rows and os.path.exists(order.drops):
+            chunk = _without(chunk, _dropped_before(order, index, chunk), Ending.DROPPED, ended)
         passed = None
         if chunk.rows:
             records = [Parts()] * block.count if block.gone else staging.load_records(block).records
@@ -97,32 +104,60 @@ class Checker:
                     for at in renewed
                 )
                 ledger.renew_failures(order.failures_of, newer)
-        return {
-            block.rows[at]: digest for at, digest in again.items()
-        }, set() if block.gone else same
+        return {block.rows[at]: digest for at, digest in again.items()}, same
 
-    def _compare(self, survey: Survey, chunk: Chunk, index: staging.Index) -> list[bool]:
-        """Notes in the chunk what is stored, and returns which of that is up to date."""
-        database, info = self._database, self._info
+    def _warn_of_replacing(
+        self, order: Check, chunk: Chunk, unchanged: list[bool], sources: list[bytes]
+    ) -> None:
+        if not (others := set(sources) - order.standing.sources - {b""}):
+            return
+        for key, is_unchanged, source in zip(chunk.keys, unchanged, sources, strict=True):
+            if source in others and (order.force or not is_unchanged):
+                self._context.notice(
+                    f"replacing results that another source made, such as that with the _id "
+                    f"{as_json(key)}. If they are of other records, give each source its own "
+                    "--collection, or keys of its own.",
+                    topic=f"replacing {order.standing.stamp.source.hex()}",
+                )
+                return
+
+    def _compare(
+        self, order: Check, chunk: Chunk, index: staging.Index
+    ) -> tuple[list[bool], list[bytes]]:
+        """Notes in the chunk what is stored. Returns what is up to date, and whose each is."""
+        database, info, survey = self._database, self._info, order.survey
         if index.known is not None:
-            chunk.stored = [index.known[at][0] for at in chunk.values]
-            return [index.known[at][1] for at in chunk.values]
+            known = [index.known[at] for at in chunk.values]
+            chunk.stored = [each[0] for each in known]
+            return [each[1] for each in known], [each[2] for each in known]
 
         def find(fingerprints: list[bytes]) -> progress.Found:
             return database.with_retries(
-                lambda: progress.find(database.own, info, survey, chunk.keys, fingerprints)
+                lambda: progress.find(
+                    database.own, info, survey, chunk.keys, fingerprints, order.standing.revisions
+                )
             )
 
         found = find(chunk.fingerprints)
         chunk.stored = found.stored
         if not info.hidden_state or all(found.unchanged):
-            return found.unchanged
+            return found.unchanged, found.sources
         # Results that were stored without the hidden state are taken to be of this one.
         former = mixed(survey.generation, [index.fingerprints[at] for at in chunk.values])
         kept = find(former).unchanged
         bulk = Bulk(progress.marks_collection(database.own, info), database.with_retries)
         progress.refresh(bulk, info, chunk.pick(list(compress(count(), kept))))
-        return list(map(operator.or_, found.unchanged, kept))
+        return list(map(operator.or_, found.unchanged, kept)), found.sources
+
+
+def _dropped_before(order: Check, index: staging.Index, chunk: Chunk) -> list[bool]:
+    """One that still has a result must go on, to have that removed."""
+    own = [index.fingerprints[at] for at in chunk.values]
+    dropped = dropped_among(order.drops, own)
+    return [
+        each in dropped and not (stored and (stored.whole or stored.parts))
+        for each, stored in zip(own, chunk.stored, strict=True)
+    ]
 
 
 def _without(

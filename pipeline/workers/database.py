@@ -41,6 +41,11 @@ class Database:
         return durable(self._for_hooks)
 
     @cached_property
+    def for_filters(self) -> Db:
+        """A user's filter or view may rightly take longer than any call of our own."""
+        return connect(self._context.settings.results)
+
+    @cached_property
     def _own(self) -> Db:
         return connect(self._context.settings.results, socketTimeoutMS=_OWN_CALL_MS)
 

@@ -9,6 +9,7 @@ from typing import assert_never
 
 from msgspec.structs import replace
 
+from pipeline.catalog import enrolling
 from pipeline.core.errors import CannotFinish, UsageError, describe, user_traceback
 from pipeline.host.board import mark
 from pipeline.inputs import staging
@@ -27,6 +28,7 @@ from pipeline.workers.check import Checker, open_ledger
 from pipeline.workers.collections import Collections
 from pipeline.workers.context import Context, Handler
 from pipeline.workers.database import Database
+from pipeline.workers.sweep import Sweeping
 
 _HASHES = "hashes-1"  # Only a cache, so another format takes another name.
 
@@ -37,6 +39,7 @@ class Input(Handler):
         self._database = Database(context)
         self._checker = Checker(context, self._database)
         self._collections = Collections(context, self._database)
+        self._sweeping = Sweeping(context, self._database, self._collections)
 
     def carry_out(self, errand: Errand) -> Processed | Answered:
         if isinstance(errand.order, orders.Check):
@@ -65,7 +68,9 @@ class Input(Handler):
             case orders.Listen():
                 return self._collections.listen(question)
             case orders.Sweep():
-                return self._collections.sweep(question, f"{question.scratch}/gone-{errand.id}")
+                return self._sweeping.sweep(question, f"{question.scratch}/gone-{errand.id}")
+            case orders.Enroll() | orders.NoteJudgement() | orders.NoteComplete() | orders.Look():
+                return self._database.with_retries(lambda: self._from_catalog(question))
             case orders.Recall():
                 return self._recall(question, errand)
             case orders.Identify():
@@ -93,7 +98,27 @@ class Input(Handler):
         if not self.context.role.stores:
             database.with_retries(lambda: database.own.command("ping"))
             return Survey(True, False, b"")
-        return database.with_retries(lambda: progress.survey(database.own, self.info))
+        survey = database.with_retries(lambda: progress.survey(database.own, self.info))
+        if not (order.setup and (facts := self.info.built_in)):
+            return survey
+        from pipeline.models.revisions import revisions_of
+
+        stored = database.with_retries(lambda: enrolling.stored_revision(database.own, self.info))
+        found = revisions_of(facts.model, facts.revision, stored, facts.task)
+        return replace(survey, revisions=found)
+
+    def _from_catalog(self, order: orders.OfCatalog) -> orders.FromCatalog:
+        db, info = self._database.own, self.info
+        match order:
+            case orders.Enroll():
+                return enrolling.enroll(db, info, order)
+            case orders.Look():
+                return enrolling.look(db, info, order)
+            case orders.NoteJudgement():
+                enrolling.note_judgement(db, info, order)
+            case orders.NoteComplete():
+                enrolling.note_complete(db, info)
+        return orders.Noted()
 
     def _read(self, order: orders.Read, errand: Errand) -> orders.ReadThrough:
         limit, notice = self.context.settings.limits.record_bytes, self.context.notice

@@ -31,7 +31,7 @@ class Model:
         # The consumers of one GPU share the job's part of it.
         fraction = context.settings.device.memory_fraction
         self.runtime = Runtime(self.on_gpu, fraction / role.consumers if fraction < 1 else 1.0)
-        if role.info.is_built_in and (self.on_gpu or not (role.info.lean and role.stores)):
+        if role.info.built_in and (self.on_gpu or not (role.info.lean and role.stores)):
             import_torch()  # Its runtime limits the memory before the load, and copies tensors.
         for variable in ("TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS"):
             os.environ[variable] = str(context.role.cores)

@@ -14,12 +14,15 @@ from pipeline.inputs.staging import unpacked
 from pipeline.mongo.client import as_fatal
 from pipeline.protocol.messages import Processed, Task
 from pipeline.records.chunk import Parts
+from pipeline.records.files import FileRecord
 from pipeline.records.plain import all_are
+from pipeline.records.texts import is_blank
 from pipeline.workers.assignment import Assignment, payload_of
 from pipeline.workers.attempts import Attempts, one_each
 from pipeline.workers.context import Context, Handler
 
 _NICENESS = 5
+_BLANK = object()  # In place of a document that has nothing for a built-in job, and is dropped.
 
 
 def as_value(returned: Any, keep: Keeper = copied) -> Any:
@@ -39,6 +42,8 @@ class Preprocess(Handler):
         self._attempts = Attempts(context)
         # Slices of one block tend to follow each other. It holds only text and bytes.
         self._open_block = lru_cache(1)(partial(Opened, context.arena))
+        self._input_field = self.info.built_in.input_field if self.info.built_in else ""
+        self._files: dict[int, FileRecord] = {}  # Of the task in hand, by their indices.
         self.job._prepare()
         # The pool has work in hand; a stage that feeds a device or MongoDB should not wait for it.
         os.nice(_NICENESS)
@@ -47,7 +52,11 @@ class Preprocess(Handler):
         self.job._folder = task.folder
         assignment = Assignment(self.context, task, self._open_block(payload_of(task)))
         batched = "preprocess_batch" in self.info.hooks
+        self._files.clear()
         assignment.set_values((self._in_batches if batched else self._singly)(assignment))
+        for index, record in self._files.items():
+            if record.has_changed():
+                assignment.distrust(index)
         assignment.keep(range(len(assignment.items)), assignment.items)
         return assignment.send_on()
 
@@ -56,10 +65,11 @@ class Preprocess(Handler):
         first_mark, words = mark(task.id, 0), self.context.board.slot.words
         keep = copied if self.context.is_last_before_write else assignment.packer.keep
         values: list[Any] = []
-        for picked, record in zip(task.pick, _records(assignment.items), strict=True):
+        records = self._records(assignment, range(len(assignment.items)))
+        for picked, record in zip(task.pick, records, strict=True):
             words[FIRST_MARK] = first_mark + picked
             try:
-                values.append(as_value(preprocess(record), keep))
+                values.append(Parts() if record is _BLANK else as_value(preprocess(record), keep))
             except BaseException as error:
                 if fatal := as_fatal(error):
                     raise fatal from None
@@ -73,7 +83,11 @@ class Preprocess(Handler):
 
         def call(group: Sequence[int]) -> None:
             self.context.board.slot.show(assignment.marks_of(group))
-            returned = self.job.preprocess_batch(_records([assignment.items[at] for at in group]))
+            records = self._records(assignment, group)
+            if self._input_field and any(each is _BLANK for each in records):
+                group = [at for at, each in zip(group, records, strict=True) if each is not _BLANK]
+                records = [each for each in records if each is not _BLANK]
+            returned = self.job.preprocess_batch(records)
             for at, item in zip(
                 group, one_each("preprocess_batch", returned, len(group)), strict=True
             ):
@@ -83,8 +97,14 @@ class Preprocess(Handler):
         self._attempts.run(range(len(values)), call, assignment.fail, assignment.task.singly)
         return values
 
-
-def _records(packed: list[Any]) -> list[Any]:
-    if all_are(packed, str):
-        return parse_all(packed)
-    return [parse(each) if type(each) is str else unpacked(each) for each in packed]
+    def _records(self, assignment: Assignment, indices: Sequence[int]) -> list[Any]:
+        packed = [assignment.items[at] for at in indices]
+        if all_are(packed, str):
+            return parse_all(packed)
+        records: list[Any] = [parse(x) if type(x) is str else unpacked(x) for x in packed]
+        if FileRecord in map(type, records):
+            numbered = zip(indices, records, strict=True)
+            self._files |= {at: each for at, each in numbered if type(each) is FileRecord}
+        if self._input_field and all_are(packed, bytearray):  # They are a collection's.
+            return [_BLANK if is_blank(each, self._input_field) else each for each in records]
+        return records

@@ -73,6 +73,8 @@ def serve(descriptors: Descriptors, loaded: LoadedJob | None) -> NoReturn:
     with context.fatal_errors():
         if role.spec is not None:
             context.job = (loaded or LoadedJob(role.spec)).instance()
+            if role.model_revision:
+                vars(context.job)["_pinned_revision"] = role.model_revision
         handler = _HANDLERS[role.stage](context)
         if role.profiled and role.spec is not None:
             from pipeline.workers.sampler import sample_forever

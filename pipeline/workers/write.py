@@ -7,7 +7,7 @@ from pipeline.definition.shipping import unship
 from pipeline.mongo.bulk import Bulk
 from pipeline.mongo.orphan_writes import outlast_writes
 from pipeline.mongo.progress import marks_collection
-from pipeline.protocol.messages import Ending, Processed, Task
+from pipeline.protocol.messages import Ending, Processed, Store, Task
 from pipeline.records.chunk import Parts
 from pipeline.workers.assignment import Assignment
 from pipeline.workers.attempts import Attempts
@@ -25,6 +25,7 @@ class Write(Handler):
         self.threaded = not self.info.serial_write
 
     def handle(self, task: Task) -> Processed:
+        assert isinstance(task.destination, Store)
         assignment = Assignment(self.context, task)
         assignment.encode_columns()
         chunk = assignment.whole_chunk()
@@ -32,6 +33,7 @@ class Write(Handler):
         database = self._database
         marks = marks_collection(database.with_retries(lambda: database.own), self.info)
         sink, bulk = sink_for(self.info, task.destination), Bulk(marks, database.with_retries)
+        deleted: list[int] = []
         if self.info.custom_write:
             self._call_hook(assignment)
             self.context.board.slot.clear()
@@ -42,15 +44,28 @@ class Write(Handler):
                 database.with_retries(lambda: outlast_writes(marks))
             for at, error in sink.write(bulk, chunk.pick(sound)).items():
                 if error is None:
-                    chunk.values[sound[at]] = Parts()
+                    deleted.append(sound[at])
                 else:
                     assignment.fail_record(sound[at], error)
+            if sink.unset_fields and task.destination.stamp.has_other_options:
+                self._warn_of_unsetting(sink.unset_fields)
         survivors = assignment.survivors()
+        if deleted:
+            assignment.end(Ending.DELETED, sorted(deleted))
+            survivors = sorted(set(survivors).difference(deleted))
         if Parts in map(type, chunk.values):
             assignment.end(Ending.DROPPED, (at for at in survivors if not chunk.values[at]))
             survivors = [at for at in survivors if chunk.values[at]]
         assignment.end(Ending.STORED, survivors)
         return assignment.end_here()
+
+    def _warn_of_unsetting(self, fields: set[str]) -> None:
+        self.context.notice(
+            f"with these options the job {self.info.name!r} no longer returns "
+            f"{', '.join(map(repr, sorted(fields)))}, which it had set, so that is being removed. "
+            "To keep the results of both sets of options, give each its own --job-name.",
+            topic="unsetting",
+        )
 
     def _call_hook(self, assignment: Assignment) -> None:
         def attempt(indices: Sequence[int]) -> None:

@@ -128,7 +128,8 @@ def test_newer_options_count_only_when_they_are_not_at_their_defaults(use):
     newer |= {"into": ("", "tone"), "scores": (False, True)} if "classify" in use else {}
     assert load(use, **{name: default for name, (default, _) in newer.items()})[1] == load(use)[1]
     for name, (_, other) in newer.items():
-        assert load(use, **{name: other})[1] != load(use)[1]
+        # The revision is in each result's mark instead.
+        assert (load(use, **{name: other})[1] == load(use)[1]) == (name == "revision")
 
 
 def test_a_folder_has_no_revision(model):

@@ -128,14 +128,16 @@ def test_only_the_jobs_own_results_that_match_and_have_a_vector_are_ranked(libra
     assert "matches --where" in caplog.text
 
 
-def test_one_vector_made_otherwise_is_an_error_unless_the_filter_leaves_it_out(library, models):
+def test_vectors_made_otherwise_are_left_out_or_an_error_if_there_are_no_others(
+    library, models, caplog
+):
     library.embed()
     for options in {"model": models[1]}, {"prefix": "the "}, {"text": "body"}:
         with pytest.raises(pipeline.UsageError, match="another model or other options"):
             library.search(options=options)
     library.embed([{"_id": "late", "text": "tea"}], model=models[1])
-    with pytest.raises(pipeline.UsageError, match="another model or other options"):
-        library.search()
+    assert sorted(ids(library.search(limit=99))) == list(range(len(TEXTS)))
+    assert "left out 1 result that another model or other options made" in caplog.text
     assert ids(library.search(where={"odd": 1}, options={"keep": ["odd"]}))[0] == 3
 
 

@@ -25,7 +25,8 @@ from pipeline.models.gpu.encoder import Encoder, classifying, own_encoder
 from pipeline.models.gpu.packing import pieces
 from pipeline.models.hub import read_json
 from pipeline.models.library import LibraryNetwork
-from pipeline.models.plain import PlainSettings, pooled
+from pipeline.models.plain import PlainSettings
+from pipeline.models.pooling import pooled
 from tests.jobs import tiny
 
 POOLING = partial(pooled, PlainSettings(["mean", "cls", "max", "lasttoken", "weightedmean"], True))

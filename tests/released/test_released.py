@@ -5,6 +5,7 @@ import sqlite3
 
 import pytest
 
+from pipeline.mongo.documents import CATALOG
 from pipeline.state import schema
 from tests.released import recording, steps
 
@@ -96,7 +97,8 @@ def test_what_waited_in_the_spool_and_what_had_failed_is_run_without_its_files(w
 def _assert_same_documents(project, release):
     """The bookkeeping may gain fields, and a fingerprint takes in an option that is an object."""
     before, now = recording.read(project, release / "documents.json"), steps.documents(project.db)
-    assert now.keys() == before.keys()
+    assert now.keys() - {CATALOG} == before.keys() - {CATALOG}
+    before.pop(CATALOG, None)
     for name, documents in before.items():
         for old, new in zip(documents, now[name], strict=True):
             old_marks, new_marks = old.pop("_pipeline", {}), new.pop("_pipeline", {})

@@ -19,6 +19,16 @@ JOB = """
                 wait_for_file("go")
             return [{{"loud": item["text"].upper()}} for item in items]
 """
+IN_PLACE = "--from", "articles", "--in-place"
+
+
+def once(project, *flags, command="run", status=0):
+    words = ("sync", "--once") if command == "sync" else (command,)
+    return project.cli(*words, "--json", *(flags or ("--from", "articles")), status=status)
+
+
+def synced(project, *flags, status=0):
+    return once(project, *flags, command="sync", status=status)
 
 
 def loud(project, collection="results"):
@@ -34,6 +44,12 @@ def project(project):
     project.environment["PIPELINE_DEVICE__USE"] = "cpu"
     project.job(JOB.format(attributes=""))
     return project
+
+
+@pytest.fixture
+def follow(project, service):
+    project.job(JOB.format(attributes=""))
+    return lambda *flags: service.start(*(flags or ("--from", "articles")), command="sync")
 
 
 @pytest.fixture(params=["stream", "rescan"])

@@ -7,14 +7,7 @@ import bson
 import pytest
 from bson.raw_bson import RawBSONDocument
 
-from tests.sync.conftest import JOB, loud, texts
-
-IN_PLACE = "--from", "articles", "--in-place"
-
-
-def once(project, *flags, command="run", status=0):
-    words = ("sync", "--once") if command == "sync" else (command,)
-    return project.cli(*words, "--json", *(flags or ("--from", "articles")), status=status)
+from tests.sync.conftest import IN_PLACE, JOB, loud, once, texts
 
 
 def test_ids_of_every_type_are_read_across_pages_and_settle(project, engine):
@@ -164,6 +157,6 @@ def test_try_submit_and_python_read_a_collection(project, service):
     script = """
         import pipeline
         print(pipeline.run("job.py", from_="articles").stored)
-        print(pipeline.sync("job.py", from_="articles", where={"_id": {"$gt": 1}}).removed)
+        print(pipeline.sync("job.py", from_="articles", where={"_id": {"$gt": 0}}).removed)
     """
-    assert project.python(script).stdout.split() == ["2", "2"]
+    assert project.python(script).stdout.split() == ["2", "1"]

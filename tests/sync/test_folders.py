@@ -1,6 +1,7 @@
 """Files as records, and a sync of files."""
 
 import os
+import time
 
 from tests.sync.conftest import JOB, loud
 
@@ -44,6 +45,21 @@ def test_a_running_sync_notices_files_long_before_its_next_rescan(project, servi
     assert service.status()["sync"]["mode"] == "rescan"
     sync.process.terminate()
     sync.finish()
+
+
+def test_a_file_that_the_pattern_does_not_match_starts_no_rescan(project, service):
+    project.job(READER)
+    project.write("notes/a.md", "tea")
+    project.write("notes/app.log", "")
+    sync = service.start(*FILES, "--set", "sync.rescan_seconds=3600", command="sync")
+    sync.wait_to_say("1 stored")
+    project.db.results.delete_many({})  # Any rescan would bring it back.
+    for line in range(10):
+        project.write("notes/app.log", str(line))
+        time.sleep(0.2)
+    assert not project.stored()
+    project.write("notes/b.md", "milk")
+    sync.wait_until(lambda: len(project.stored()) == 2)
 
 
 def test_a_line_that_cannot_be_read_keeps_every_result(project):

@@ -17,7 +17,8 @@ from pipeline.models.gpu.attention import Attention, with_mask
 from pipeline.models.gpu.checkpoint import Checkpoint, Head, Pair, read_checkpoint
 from pipeline.models.gpu.packing import Layout, Shape, pieces
 from pipeline.models.hub import read_json
-from pipeline.models.plain import plain_settings, pooled
+from pipeline.models.plain import plain_settings
+from pipeline.models.pooling import pooled
 
 # From the padded states of some texts, and their mask, to a float32 row for each text.
 Finish = Callable[[Tensor, Tensor], Tensor]

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from pipeline.models.card import Array, HubModel
 from pipeline.models.hub import read_json
-from pipeline.models.plain import PlainSettings, pooled
+from pipeline.models.plain import PlainSettings
+from pipeline.models.pooling import pooled
 from pipeline.models.reference.pretrained import loading, pretrained
 
 Features = dict[str, Any]

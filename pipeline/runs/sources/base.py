@@ -1,16 +1,13 @@
 """What every source does."""
 
 from collections.abc import Generator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from pipeline.host.loop import Steps
-from pipeline.protocol.messages import Store
-from pipeline.protocol.orders import Block, Query, Sweep, Swept
+from pipeline.protocol.orders import Block, Query, Standing
 from pipeline.runs.session import Session
 from pipeline.state.ledger import Ledger, Request
 from pipeline.state.presence import Presence
-
-_ALWAYS_REMOVED = 100  # So few are more likely an edit than an accident.
 
 
 class Place(NamedTuple):
@@ -28,6 +25,19 @@ class Settled(NamedTuple):
     afresh: bool = False  # The blocks that were given already do not count.
 
 
+class Sweeper(Protocol):
+    """What makes a run a sync's pass: it decides which results are to go."""
+
+    withheld: str  # Why some were not removed.
+    is_refused: bool  # That takes a decision of the user's.
+
+    def judge(self, source: "Source", records: Query | list[Block], first_row: int) -> Steps[None]:
+        """Before anything is written."""
+
+    def leftovers(self, source: "Source", gap: str) -> list[Block]:
+        """The keys whose results are to go. `gap` says what could not be read, if anything."""
+
+
 class Source:
     """Gives blocks of records, numbered from row 0, that can be read again until they are done."""
 
@@ -38,11 +48,12 @@ class Source:
 
     unchanged = 0  # Of `records`: those that it has found so itself, and gives in no block.
     expected = 0  # A guess at `records` in the end.
-    destination = Store()
+    query: Query | None = None  # Of a collection.
+    waiting = 0  # Documents that are no records yet, because of `--after`.
     needs_server = False  # To be read at all.
     is_shared = False  # Another feed stores results of the job meanwhile.
-    withheld = ""  # Why a sync's pass removed nothing.
-    is_refused = False  # That takes a decision of the user's.
+    standing = Standing()  # The run sets it, before the first block that is to be written.
+    sweeper: Sweeper | None = None
 
     def __init__(self, place: Place, request: Request) -> None:
         self.place, self.request = place, request
@@ -53,39 +64,3 @@ class Source:
 
     def done(self, block: Block) -> None:
         """Each of the block's records has its outcome."""
-
-    def _gone(
-        self, records: Query | list[Block], first_row: int, gap: str = ""
-    ) -> Steps[list[Block]]:
-        """For a sync: the keys whose results are to go, unless the source looks damaged."""
-        session, _, presence = self.place
-        if gap or not self.records:
-            self.withheld = f"Nothing was removed. {gap or 'The source has no records.'}"
-            return []
-        scratch, are_files = str(presence.scratch), bool(self.request.input.files)
-        swept = yield from session.ask(
-            Sweep(records, presence.target, scratch, first_row, not are_files)
-        )
-        assert isinstance(swept, Swept)
-        most = session.settings.sync.max_removed_fraction
-        if swept.keyless:
-            self.withheld = (
-                f"Nothing was removed, since {swept.keyless:,} of the records could not be read, "
-                "and any result may be theirs. `pipeline failures` lists them."
-            )
-        elif swept.gone > max(_ALWAYS_REMOVED, most * swept.results):
-            self.is_refused = True
-            self.withheld = (
-                f"Nothing was removed, since {swept.gone:,} of {swept.results:,} results would go, "
-                f"and sync.max_removed_fraction is {most:g}. If their records are meant to be "
-                "gone, set it to 1."
-            )
-        elif swept.gone and session.info.custom_write:
-            self.withheld = (
-                f"{swept.gone:,} of the records are gone, but what the job's own write made of "
-                "them stays."
-            )
-            return swept.blocks
-        else:
-            return swept.blocks
-        return []

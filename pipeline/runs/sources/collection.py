@@ -1,7 +1,6 @@
 """A collection as a source."""
 
-import time
-from collections import deque
+import os
 from collections.abc import Generator, Iterator, Sequence
 
 from msgspec.structs import replace
@@ -12,18 +11,12 @@ from pipeline.definition.spec import JobInfo
 from pipeline.host.loop import SOON, Steps
 from pipeline.inputs.staging import load_index
 from pipeline.policy.chunking import MOST_RECORDS
-from pipeline.protocol.messages import Store
 from pipeline.protocol.orders import Block, Copy, Fetch, Fetched, Id, Inspect, Inspected, Query
 from pipeline.runs.session import Session
 from pipeline.runs.sources.base import Place, Settled, Source
 from pipeline.runs.sources.staged import Staged
-from pipeline.runs.traffic import Traffic
 from pipeline.scheduler.feed import Feed
 from pipeline.state.ledger import Request
-
-# A change to a record that a pass holds must wait for it, so a pass beside changes holds few.
-_HELD_SECONDS = 4.0
-_FEWEST_HELD = 512
 
 
 def query_for(input: InputSettings, settings: Settings, info: JobInfo) -> Query:
@@ -49,15 +42,22 @@ def query_for(input: InputSettings, settings: Settings, info: JobInfo) -> Query:
     keys = [info.key or "_id"] if not isinstance(info.key, tuple) else list(info.key)
     read = input.fields or info.reads
     fields = None if read is None else (*read, *keys)
+    is_keyed_by_id = info.key in (None, "_id")
     return Query(
-        database, input.collection, input.where, fields, is_results, info.key in (None, "_id")
+        database, input.collection, input.where, fields, is_results, is_keyed_by_id, info.name
     )
 
 
-def inspected(session: Session, query: Query) -> Steps[Inspected]:
-    answer = yield from session.ask(Inspect(query))
-    assert isinstance(answer, Inspected)
-    return answer
+def inspected(
+    session: Session, query: Query, input: InputSettings
+) -> Steps[tuple[Query, Inspected]]:
+    """With the query by which to read it from now on."""
+    facts = session.info.built_in
+    # The job that it comes after may have yet to make the field.
+    needed = facts.input_field if facts and not input.after else ""
+    found = yield from session.ask(Inspect(query, needed))
+    assert isinstance(found, Inspected)
+    return replace(query, since=found.now, ids_may_repeat=found.ids_may_repeat), found
 
 
 class Collection(Source):
@@ -67,19 +67,12 @@ class Collection(Source):
 
     def __init__(self, place: Place, request: Request, query: Query) -> None:
         super().__init__(place, request)
-        self._query, self.traffic = query, Traffic()
-        self.destination = Store(query if query.in_place else None)
+        self.query = self._query = query
         self._row = self._held = 0
-        self._finishes: deque[tuple[float, int]] = deque()
-
-    def share(self, traffic: Traffic) -> None:
-        """Take turns with a feed of changes."""
-        self.traffic, self.is_shared = traffic, True
 
     def blocks(self, eager: bool) -> Generator[Block | Settled | float, None, None]:
         (session, ledger, presence), request = self.place, self.request
-        found = yield from inspected(session, self._query)
-        self._query = replace(self._query, since=found.now)
+        self._query, found = yield from inspected(session, self._query, request.input)
         if request.retry is not None:
             from pipeline.mongo.extended_json import from_json
             from pipeline.mongo.reading import id_of
@@ -90,30 +83,34 @@ class Collection(Source):
             yield from self._those([id_of(from_json(key)) for key in keys])
             return
         self.expected = min(found.documents, request.limit or found.documents)
+        if self.sweeper:
+            yield from self.sweeper.judge(self, self._query, 0)
         after: Sequence[Id | None] = [None]
         while after and self.records != request.limit:
-            while self.is_shared and self._held >= self._room():
-                yield SOON
-            size = min(MOST_RECORDS, self._room() // 4) if self.is_shared else MOST_RECORDS
+            size = yield from self._page_size()
             size = min(size, request.limit - self.records) if request.limit else size
             after = yield from self._fetched(after=after[0], limit=size)
         self.is_counted, self.expected = True, 0
-        while request.mirror and self._held:
+        while self.sweeper and self._held:
             yield SOON
-        for block in (yield from self._gone(self._query, 0)) if request.mirror else ():
+        # Each is looked up once more, since it may have come back.
+        for block in self.sweeper.leftovers(self, "") if self.sweeper else ():
             from pipeline.mongo.reading import id_of
 
             yield from self._those(list(map(id_of, load_index(block).keys)))
 
     def done(self, block: Block) -> None:
-        self.traffic.leave(block)
+        os.unlink(block.records.file)
         self._held -= block.count
-        self._finishes.append((time.monotonic(), block.count))
 
-    def _room(self) -> int:
-        while self._finishes and self._finishes[0][0] < time.monotonic() - _HELD_SECONDS:
-            self._finishes.popleft()
-        return max(_FEWEST_HELD, sum(count for _, count in self._finishes))
+    def _page_size(self) -> Steps[int]:
+        yield from ()
+        return MOST_RECORDS
+
+    def _ask(self, order: Fetch) -> Steps[Fetched]:
+        fetched = yield from self.place.session.ask(order)
+        assert isinstance(fetched, Fetched)
+        return fetched
 
     def _those(self, ids: list[Id]) -> Iterator[Block | float]:
         while ids:
@@ -123,17 +120,16 @@ class Collection(Source):
     def _fetched(
         self, ids: list[Id] | None = None, after: Id | None = None, limit: int = 0
     ) -> Generator[Block | float, None, Sequence[Id]]:
-        (session, ledger, presence), request = self.place, self.request
+        (_, ledger, presence), request = self.place, self.request
         only_changed = not (request.force or ledger.has_failures(presence.target))
         file = str(presence.scratch / f"page-{self._row}")
-        with (yield from self.traffic.turn(self)):
-            busy = self.traffic.held_by_others(self) if self.is_shared else None
-            order = Fetch(self._query, file, self._row, ids, after, limit, busy, only_changed)
-            fetched = yield from session.ask(order)
-            assert isinstance(fetched, Fetched)
-            self.traffic.enter(self, fetched)
-        self._finishes.append((time.monotonic(), fetched.unchanged))
+        fetched = yield from self._ask(
+            Fetch(
+                self._query, file, self._row, ids, after, limit, None, only_changed, self.standing
+            )
+        )
         self.unchanged += fetched.unchanged
+        self.waiting += fetched.waiting
         self.records += fetched.unchanged + sum(b.count for b in fetched.blocks if not b.gone)
         for block in fetched.blocks:
             self._row, self._held = block.rows.stop, self._held + block.count
@@ -148,10 +144,9 @@ class RekeyedCollection(Staged):
 
     def __init__(self, place: Place, request: Request, query: Query) -> None:
         super().__init__(place, request)
-        self._query = query
+        self.query = self._query = query
 
     def _read(self, feed: Feed) -> Steps[None]:
-        found = yield from inspected(self.place.session, self._query)
-        query = replace(self._query, since=found.now)
+        query, _ = yield from inspected(self.place.session, self._query, self.request.input)
         self._ask(feed, Copy(query, str(self.place.presence.scratch), self.request.limit))
         yield SOON

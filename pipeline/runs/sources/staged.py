@@ -79,9 +79,11 @@ class Staged(Source):
             replaced = answer.rows
         self.is_settled = True
         yield Settled(replaced, afresh)
+        if self.sweeper:
+            yield from self.sweeper.judge(self, blocks, self.records)
         yield from rest
-        if self.request.mirror:
-            yield from (yield from self._gone(blocks, self.records, self._gap))
+        if self.sweeper:
+            yield from self.sweeper.leftovers(self, self._gap)
         elif self._gap:
             log.warn(self._gap)
 

@@ -19,7 +19,7 @@ def sink_for(info: JobInfo, destination: Destination) -> Sink:
     if isinstance(destination, Respond):
         return JsonCaller(info)
     if destination.in_place:
-        return InPlace(info, destination.in_place)
+        return InPlace(info, destination.stamp, destination.in_place)
     if info.custom_write:
-        return Hook(info)
-    return Merge(info) if info.merge else Replace(info)
+        return Hook(info, destination.stamp)
+    return (Merge if info.merge else Replace)(info, destination.stamp)

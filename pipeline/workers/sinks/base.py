@@ -8,16 +8,20 @@ from pipeline.definition.spec import JobInfo
 from pipeline.mongo.bulk import Bulk
 from pipeline.mongo.documents import Part, common_mark
 from pipeline.mongo.values import Encoder
+from pipeline.protocol.orders import Stamp
 from pipeline.records.chunk import Chunk
+
+_NO_STAMP = Stamp()
 
 
 class Sink:
     """Results are encoded as their hook hands them over, and written later by the write stage."""
 
-    def __init__(self, info: JobInfo) -> None:
+    def __init__(self, info: JobInfo, stamp: Stamp = _NO_STAMP) -> None:
         self.info = info
         self.encoder = Encoder(info.vectors)
-        self.mark = common_mark(info)
+        self.mark = common_mark(info, stamp)
+        self.unset_fields: set[str] = set()  # Which a merge had set, and no longer returns.
 
     def encode(self, result: Any, key: Any, fingerprint: bytes, part: Part | None) -> bytes:
         """Raises BadRecord for a result that cannot be stored."""
@@ -38,6 +42,10 @@ class Sink:
 
         It may be repeated.
         """
+        raise NotImplementedError
+
+    def remove(self, bulk: Bulk, ids: list[Any]) -> dict[int, str]:
+        """Take the job's results out of these documents. Returns what went wrong, by position."""
         raise NotImplementedError
 
 

@@ -31,3 +31,9 @@ class Hook(Sink):
             statements.append({"q": {"_id": {"$eq": key}}, "u": change, "upsert": "$set" in change})
         bulk.update(statements)
         return {}
+
+    def remove(self, bulk: Bulk, ids: list[Any]) -> dict[int, str]:
+        """Only the progress: what the hook has made stays."""
+        change = {"$unset": {mark_path(self.info.name): ""}}
+        bulk.update([{"q": {"_id": {"$eq": each}}, "u": change} for each in ids])
+        return {}

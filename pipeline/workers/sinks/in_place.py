@@ -9,45 +9,64 @@ from typing import Any
 
 from pipeline.definition.spec import JobInfo
 from pipeline.mongo.bulk import Bulk, explained
-from pipeline.mongo.documents import BOOKKEEPING, FINGERPRINT, MERGED_FIELDS, mark_path, marks_in
+from pipeline.mongo.documents import (
+    BOOKKEEPING,
+    CHAIN,
+    FINGERPRINT,
+    MERGED_FIELDS,
+    WAS,
+    mark_path,
+    marks_in,
+)
 from pipeline.mongo.reading import encoded, projection, take_bookkeeping
-from pipeline.protocol.orders import Query
+from pipeline.protocol.orders import Query, Stamp
 from pipeline.records.chunk import Chunk, Stored
-from pipeline.records.identity import comparable, fingerprint, mixed
+from pipeline.records.identity import OUT_OF_DATE, comparable, fingerprint, mixed
 from pipeline.workers.sinks.merge import KEPT_CHANGING, ROUNDS, Merge, merged
 
 _VACANT = {"$eq": None, "$not": {"$type": "array"}}
+_ABSENT = {"$exists": False}
+# Rebuilding a document keeps one value for each name, so that would lose data.
+_HAS_NO_NAME_TWICE = {
+    "$expr": {"$eq": [{"$bsonSize": "$$ROOT"}, {"$bsonSize": {"$mergeObjects": ["$$ROOT", {}]}}]}
+}
+_NOT_STORED = Stored()
 
 
 class InPlace(Merge):
-    def __init__(self, info: JobInfo, query: Query) -> None:
-        super().__init__(info)
+    def __init__(self, info: JobInfo, stamp: Stamp, query: Query) -> None:
+        super().__init__(info, stamp)
         self._query = query
 
     def write(self, bulk: Bulk, chunk: Chunk) -> Mapping[int, str | None]:
-        results = self._results(bulk, chunk)
-        errors: dict[int, str | None] = {}
+        results, refused = self._results(bulk, chunk)
+        errors: dict[int, str | None] = dict(refused)
         self._leave_out_echoes(bulk, chunk, results)
         for _ in range(ROUNDS):
             doubtful = self._set(bulk, chunk, results, errors)
             if not (results := self._unwritten(bulk, chunk, doubtful, errors)):
                 return errors
-        return errors | dict.fromkeys(results, KEPT_CHANGING)
+        return errors | dict.fromkeys(results, f"{KEPT_CHANGING} Or it has a field name twice.")
 
     def _leave_out_echoes(self, bulk: Bulk, chunk: Chunk, results: dict[int, Any]) -> None:
         """A field that the job passed through is the application's, which may have changed it."""
-        read = {
-            index: names
-            for index, result in results.items()
-            if (names := result.keys() & (chunk.stored[index] or Stored()).read)
-        }
+        read = {}
+        for index, result in results.items():
+            stored = chunk.stored[index] or _NOT_STORED
+            for name in stored.nulls:
+                if name in result and result[name] is None:
+                    del result[name]
+            if names := result.keys() & stored.read:
+                read[index] = names
         found = bulk.fetch([chunk.keys[index] for index in read], projection(self._query))
         documents = {comparable(each["_id"]): each for each in found}
         for index, names in read.items():
             result, record = results[index], documents.get(comparable(chunk.keys[index]), {})
             take_bookkeeping(record, self.info.name, in_place=True)
             [now] = mixed(self.info.hidden_state, [fingerprint(self.info.salt + encoded(record))])
-            has_changed = now != chunk.fingerprints[index]
+            if has_changed := now != chunk.fingerprints[index]:
+                # Which of them were passed through cannot be told, even if it changes back.
+                chunk.fingerprints[index] = OUT_OF_DATE
             for name in names:
                 if has_changed or comparable(result[name]) == comparable(record.get(name)):
                     del result[name]
@@ -56,16 +75,24 @@ class InPlace(Merge):
         self, bulk: Bulk, chunk: Chunk, results: dict[int, Any], errors: dict[int, str | None]
     ) -> dict[int, Any]:
         """Returns the results that may not have been written."""
-        groups = defaultdict(list)  # By what they set, and what the job had set before.
+        groups = defaultdict(list)  # By what they set, what the job had set, and what was null.
         for index, result in results.items():
-            change = self._change(chunk, index, {"_id": chunk.keys[index]}, result)
-            groups[tuple(result), (chunk.stored[index] or Stored()).removable].append(change)
+            stored, more = chunk.stored[index] or _NOT_STORED, dict[str, Any]()
+            nulls = tuple(x for x in stored.nulls if x in result or x in stored.removable)
+            if was := {name: None for name in nulls if name in result}:
+                more[WAS] = was
+            if stored.chain:
+                more[CHAIN] = list(stored.chain)
+            change = self._change(chunk, index, {"_id": chunk.keys[index]}, result, **more)
+            groups[tuple(result), stored.removable, nulls].append(change)
         own, doubtful = f"{mark_path(self.info.name)}.{MERGED_FIELDS}", dict[int, Any]()
-        for (names, before), changes in groups.items():
-            free = [{"$or": [{name: _VACANT}, {own: name}]} for name in names]
+        for (names, before, nulls), changes in groups.items():
+            free = [{"$or": [{x: _VACANT if x in nulls else _ABSENT}, {own: x}]} for x in names]
             keys, stale = [each.key for each in changes], sorted(set(before) - set(names))
+            self.unset_fields.update(stale)
+            guard = {"$and": [*free, _HAS_NO_NAME_TWICE]}
             matched, refusals = bulk.update_each(
-                keys, self._encoded(changes), {"$and": free} if free else {}, merged(stale)
+                keys, self._encoded(changes), guard, merged(stale, nulls)
             )
             errors |= {changes[at].record: explained(each) for at, each in refusals.items()}
             if matched + len(refusals) < len(changes):
@@ -88,8 +115,12 @@ class InPlace(Merge):
             if taken := sorted(name for name in foreign if document.get(name) is not None):
                 errors[index] = (
                     f"The result would overwrite {taken[0]!r}, a field of the document that this "
-                    "job did not set. Store it under another name, or unset that field."
+                    "job did not set. Store it under another name, or unset that field and run "
+                    "`pipeline retry`."
                 )
             elif mark.get(FINGERPRINT) != chunk.fingerprints[index]:
+                stored = chunk.stored[index] or _NOT_STORED
+                nulls = {*stored.nulls, *foreign.intersection(document)}  # Not all were read.
+                chunk.stored[index] = stored._replace(nulls=tuple(sorted(nulls)))
                 again[index] = result
         return again

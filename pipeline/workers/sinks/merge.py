@@ -3,7 +3,7 @@
 It removes only fields that it added itself, which it learns by reading just before it writes.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -16,12 +16,14 @@ from pipeline.mongo.documents import (
     FINGERPRINT,
     KEPT_FIELDS,
     MERGED_FIELDS,
+    WAS,
     Part,
     added_by,
     mark_path,
     marks_in,
     removable_by,
 )
+from pipeline.mongo.sharding import SHARED_ID
 from pipeline.records.chunk import Chunk, is_dropped
 from pipeline.records.identity import comparable
 from pipeline.workers.sinks.base import Sink, check_is_dict, check_names, have_sound_names
@@ -54,23 +56,28 @@ class Merge(Sink):
         return self.encoder.encode_all(results) if have_sound_names(results, True) else None
 
     def write(self, bulk: Bulk, chunk: Chunk) -> Mapping[int, str | None]:
-        results = self._results(bulk, chunk)
-        errors: dict[int, str] = {}
+        results, errors = self._results(bulk, chunk)
         for _ in range(ROUNDS):
             if not (results := self._merge(bulk, chunk, results, errors)):
                 return errors
         return errors | dict.fromkeys(results, KEPT_CHANGING)
 
-    def _results(self, bulk: Bulk, chunk: Chunk) -> dict[int, Any]:
-        """By their records' indices. What the dropped ones had merged is removed."""
+    def _results(self, bulk: Bulk, chunk: Chunk) -> tuple[dict[int, Any], dict[int, str]]:
+        """By their records' indices, with the errors so far. Dropped records lose their fields."""
         kept = [index for index, value in enumerate(chunk.values) if not is_dropped(value)]
         data = b"".join(chunk.values[index] for index in kept)
         results = dict(zip(kept, bson.decode_all(data, bulk.collection.codec_options), strict=True))
         for result in results.values():
             result.pop("_id", None)
             result.pop(BOOKKEEPING, None)
-        self._remove(bulk, [key for at, key in enumerate(chunk.keys) if at not in results])
-        return results
+        dropped = [index for index in range(len(chunk.keys)) if index not in results]
+        refused = self.remove(bulk, [chunk.keys[index] for index in dropped])
+        errors = {dropped[at]: error for at, error in refused.items()}
+        if bulk.collection.database.client.is_mongos:  # An _id is unique only within its shard.
+            found = bulk.fetch([chunk.keys[index] for index in results], ["_id"])
+            counts = Counter(comparable(each["_id"]) for each in found)
+            errors |= {at: SHARED_ID for at in results if counts[comparable(chunk.keys[at])] > 1}
+        return {index: each for index, each in results.items() if index not in errors}, errors
 
     def _merge(
         self, bulk: Bulk, chunk: Chunk, results: dict[int, Any], errors: dict[int, str]
@@ -90,6 +97,7 @@ class Merge(Sink):
                 groups[tuple(sorted(stale))].append(self._change(chunk, index, document, result))
         again = self._create(bulk, missing, errors)
         for stale, changes in groups.items():
+            self.unset_fields.update(stale)
             keys, encoded = [each.key for each in changes], self._encoded(changes)
             matched, refusals = bulk.update_each(keys, encoded, {}, merged(stale))
             errors |= {changes[at].record: explained(each) for at, each in refusals.items()}
@@ -97,7 +105,9 @@ class Merge(Sink):
                 again += [each.record for each in changes]
         return {index: results[index] for index in again if index not in errors}
 
-    def _change(self, chunk: Chunk, index: int, document: dict[str, Any], result: Any) -> Change:
+    def _change(
+        self, chunk: Chunk, index: int, document: dict[str, Any], result: Any, **more: Any
+    ) -> Change:
         there = [name for name in result if name in document]
         added = added_by(marks_in(document).get(self.info.name, {})) if there else ()
         mark = {
@@ -105,6 +115,7 @@ class Merge(Sink):
             FINGERPRINT: chunk.fingerprints[index],
             MERGED_FIELDS: list(result),
             KEPT_FIELDS: [name for name in there if name not in added],
+            **more,
         }
         key = document["_id"]
         return Change(index, key, {"_id": key, **result, BOOKKEEPING: {self.info.name: mark}})
@@ -134,24 +145,39 @@ class Merge(Sink):
     def _removable(self, document: dict[str, Any]) -> set[str]:
         return removable_by(self.info.name, marks_in(document))
 
-    def _remove(self, bulk: Bulk, keys: list[Any]) -> None:
-        path, statements = mark_path(self.info.name), []
-        for document in bulk.fetch(keys, [BOOKKEEPING]):
-            if self.info.name in marks_in(document):
-                match = {"_id": {"$eq": document["_id"]}}
-                unset = dict.fromkeys([*self._removable(document), path], "")
-                statements += [
-                    {"q": match, "u": {"$unset": unset}},
-                    {"q": {**match, BOOKKEEPING: {}}, "u": {"$unset": {BOOKKEEPING: ""}}},
-                ]
-        bulk.update(statements[::2])
-        bulk.update(statements[1::2])
+    def remove(self, bulk: Bulk, ids: list[Any]) -> dict[int, str]:
+        name, places = self.info.name, {comparable(id): at for at, id in enumerate(ids)}
+        found = [each for each in bulk.fetch(ids, [BOOKKEEPING]) if name in marks_in(each)]
+        found = [each for each in found if comparable(each["_id"]) in places]
+        refusals = bulk.update_or_refuse(list(map(self._removal, found)))
+        return {
+            places[comparable(found[at]["_id"])]: explained(refusal, "to remove its result")
+            for at, refusal in refusals.items()
+        }
+
+    def _removal(self, document: dict[str, Any]) -> dict[str, Any]:
+        """The statement that leaves the document as it was before the job."""
+        path, fields = mark_path(self.info.name), self._removable(document)
+        nulls = fields.intersection(marks_in(document)[self.info.name].get(WAS, ()))
+        is_last = {"$eq": [f"${BOOKKEEPING}", {"$literal": {}}]}
+        stages = [
+            {"$unset": [*(fields - nulls), path]},
+            {
+                "$set": {
+                    **dict.fromkeys(nulls),
+                    BOOKKEEPING: {"$cond": [is_last, "$$REMOVE", f"${BOOKKEEPING}"]},
+                }
+            },
+        ]
+        return {"q": {"_id": {"$eq": document["_id"]}, path: {"$exists": True}}, "u": stages}
 
 
-def merged(stale: Sequence[str]) -> Any:
+def merged(stale: Sequence[str], nulls: Sequence[str] = ()) -> Any:
+    """The document with NEW merged in, and without the `stale` fields. Some go back to null."""
     old: Any = "$$ROOT"
     if stale:
-        staying = {"$not": {"$in": ["$$this.k", list(stale)]}}
+        staying = {"$not": {"$in": ["$$this.k", [name for name in stale if name not in nulls]]}}
         old = {"$arrayToObject": {"$filter": {"input": {"$objectToArray": old}, "cond": staying}}}
+        old = {"$mergeObjects": [old, {name: None for name in stale if name in nulls}]}
     marks = {"$mergeObjects": [f"${BOOKKEEPING}", f"{NEW}.{BOOKKEEPING}"]}
     return {"$mergeObjects": [old, NEW, {BOOKKEEPING: marks}]}

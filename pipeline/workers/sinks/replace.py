@@ -118,7 +118,7 @@ class Replace(Sink):
         if not errors.keys().isdisjoint(several):
             bulk.with_retries(lambda: outlast_writes(bulk.collection))
         self._overwrite(bulk, restored)
-        self._remove(bulk, surplus)
+        self.remove(bulk, surplus)
         return errors
 
     @cached_property
@@ -180,11 +180,12 @@ class Replace(Sink):
         encoded = list(map(self.encoder.unchecked, documents))
         bulk.update_each(keys, encoded, self._made_by_job, _REPLACEMENT)
 
-    def _remove(self, bulk: Bulk, ids: list[Any]) -> None:
+    def remove(self, bulk: Bulk, ids: list[Any]) -> dict[int, str]:
         has_marks = {"$eq": [{"$type": f"${BOOKKEEPING}"}, "object"]}
         bulk.delete(ids, {**self._made_by_job, "$expr": {"$cond": [has_marks, _IS_UNSHARED, 0]}})
         mark = {self.info.name: {VERSION: FORMAT, FINGERPRINT: NO_RESULT}}
         self._overwrite(bulk, [{**each, BOOKKEEPING: mark} for each in bulk.fetch(ids, ["_id"])])
+        return {}
 
     def _earlier(self, chunk: Chunk, index: int, backups: dict[Any, Any]) -> dict[Any, Any]:
         """A record's backups, less the parts that an interrupted try at this same result left."""

@@ -1,0 +1,106 @@
+"""Follows a collection's change stream: what has changed is read afresh, ahead of bulk work."""
+
+import contextlib
+import os
+import time
+
+from msgspec.structs import replace
+
+from pipeline.host.loop import SOON, Steps
+from pipeline.protocol.messages import Store
+from pipeline.protocol.orders import Check, Fetch, Fetched, Heard, Listen, Query, Standing, Survey
+from pipeline.protocol.stages import Priority
+from pipeline.runs.sources.base import Place
+from pipeline.runs.tracker import Tracker
+from pipeline.scheduler.outcomes import Reply
+from pipeline.syncing.backlog import Backlog
+from pipeline.syncing.holds import Holds
+from pipeline.syncing.shared_pass import hold
+from pipeline.syncing.state import SyncState
+
+_IDS_A_FETCH = 1024
+_MOST_BLOCKS = 8
+_MOST_WAITING = 2**16  # Beyond this, changes wait in the oplog.
+_QUIET_SECONDS = 2.0
+
+
+class Changes:
+    """Its caller drives `listening` and `working`, and keeps `standing` up to date."""
+
+    def __init__(
+        self,
+        place: Place,
+        query: Query,
+        standing: Standing,
+        state: SyncState,
+        tracker: Tracker,
+        token: bytes | None,
+    ) -> None:
+        self._place, self._query, self._state, self._tracker = place, query, state, tracker
+        self.standing, self.backlog, self.holds = standing, Backlog(token), Holds()
+        self.folder = place.ledger.state.folder(f"scratch/{place.presence.target}-changes")
+        destination = Store(replace(query, since=0) if query.in_place else None, standing.stamp)
+        self.feed = place.session.scheduler.open(Priority.CHANGE, destination)
+        self._row = 0
+
+    def listening(self) -> Steps[Heard]:
+        """Returns the answer that says why the stream cannot go on."""
+        token, scheduler = self.backlog.token, self._place.session.scheduler
+        with contextlib.ExitStack() as stack:
+            stack.callback((feed := scheduler.open(Priority.CHANGE, Store())).cancel)
+            while True:
+                while self.backlog.waiting >= _MOST_WAITING:
+                    yield SOON
+                feed.ask(Listen(self._query, token, self.holds.own_fields))
+                while not (outcomes := feed.take()):
+                    yield _QUIET_SECONDS
+                [reply] = outcomes
+                assert isinstance(reply, Reply) and isinstance(reply.answer, Heard)
+                if (heard := reply.answer).lost:
+                    return heard
+                token = heard.token
+                behind = max(0.0, time.time() - (heard.time >> 32) - 1) if heard.ids else 0.0
+                self.backlog.heard(heard.ids, token, time.monotonic() - behind)
+                self._query = replace(self._query, since=max(self._query.since, heard.time))
+
+    def working(self, survey: Survey, drops: str) -> Steps[None]:
+        survey = replace(survey, empty=False, parts=None)
+        while True:
+            self.follow()
+            if self.backlog.blocks < _MOST_BLOCKS and self.backlog.has_free(self.holds.held):
+                yield from self._fetch(survey, drops)
+            else:
+                yield _QUIET_SECONDS if self.backlog.oldest_change_at is None else SOON
+
+    def follow(self) -> None:
+        for check in self._tracker.follow(self.feed):
+            os.unlink(block := check.block.records.file)
+            self.holds.let_go(block)
+            self.backlog.done(block)
+        self._tracker.summary.records = self._tracker.summary.finished
+
+    def _fetch(self, survey: Survey, drops: str) -> Steps[None]:
+        session, ledger, presence = self._place
+        with (yield from self.holds.turn(self)):
+            order = Fetch(
+                self._query,
+                str(self.folder / f"changes-{self._row}"),
+                self._row,
+                self.backlog.begin_reading(self.holds.held, _IDS_A_FETCH),
+                busy=frozenset(),
+                only_changed=not ledger.has_failures(presence.target),
+                standing=self.standing,
+                may_remove=self._state.may_remove,
+            )
+            fetched = yield from session.ask(order)
+            assert isinstance(fetched, Fetched)
+            hold(self.holds, self, fetched)
+        if fetched.spared:  # A pass must judge them.
+            self._state.doubt(time.monotonic(), is_urgent=False)
+        files = (block.records.file for block in fetched.blocks)
+        self.backlog.end_reading(dict(zip(files, fetched.ids, strict=True)), fetched.go_on)
+        failures_of = presence.target if ledger.has_failures(presence.target) else ""
+        for block in fetched.blocks:
+            self._row = block.rows.stop
+            check = Check(block, survey, False, failures_of, None, True, self.standing, drops)
+            self._tracker.put(self.feed, check)

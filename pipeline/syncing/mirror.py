@@ -1,0 +1,245 @@
+"""Runs a sync: makes the passes that its state asks for, and follows the change stream between."""
+
+import contextlib
+import os
+import shutil
+import time
+from functools import partial
+
+from pipeline.core import log
+from pipeline.core.errors import StoppedEarly, UsageError
+from pipeline.host.loop import SOON, Steps, beside
+from pipeline.host.watching import Watcher
+from pipeline.inputs.patterns import Pattern
+from pipeline.protocol.orders import Heard, Identity, Look, Query, Standing, Survey
+from pipeline.runs.enrolment import enrolled
+from pipeline.runs.failures import Failures
+from pipeline.runs.run import ROWS_A_PASS
+from pipeline.runs.sources.collection import inspected, query_for
+from pipeline.runs.tracker import Tracker
+from pipeline.service.duty import WIND_DOWN_SECONDS, Service
+from pipeline.service.submissions import work_on
+from pipeline.state.doorbell import ring
+from pipeline.state.ledger import Entry
+from pipeline.syncing.bookmark import Bookmark
+from pipeline.syncing.changes import Changes
+from pipeline.syncing.passes import Passes
+from pipeline.syncing.state import SyncState
+from pipeline.syncing.sweeping import Sweeper
+
+_REPORT_SECONDS = 1.0
+_LOOK_SECONDS = 10.0  # A command with the same state folder rings, and need not wait for this.
+_REFUSAL_SECONDS = 600  # Until a stream that the server refused is asked for again.
+
+
+class Mirror:
+    """A round is one stream's life, or one rescan. Nothing of a round is under way in the next."""
+
+    def __init__(self, service: Service, entry: Entry, is_proven: bool) -> None:
+        self._service, self._place, self._entry = service, service.place, entry
+        session, ledger, presence = service.place
+        self._settings = settings = session.settings
+        self._paths = [source.path for source in entry.request.sources]
+        self._query = None if self._paths else query_for(settings.input, settings, session.info)
+        self._state = SyncState(time.monotonic(), settings.sync.rescan_seconds)
+        self._passes = Passes(service, entry, self._state, Sweeper(self._judged), is_proven)
+        self.total = self._passes.total
+        self._drops = ledger.state.folder("scratch") / f"{presence.target}-drops"
+        self._streams = 0
+        self._changes: Changes | None = None
+        self._bookmark: Bookmark | None = None
+        self._identity = Identity(b"", b"", b"")
+        self._watcher: Watcher | None = None
+        self._look_at = self._stream_at = 0.0
+        self._has_retry = False
+        self._mode = ""
+
+    def steps(self) -> Steps[None]:
+        _, ledger, presence = self._place
+        self._drops.unlink(missing_ok=True)
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._drops.unlink, missing_ok=True)
+            if self._paths:
+                matters = partial(self._matters, Pattern(self._settings.input))
+                self._watcher = Watcher(self._paths, matters, partial(ring, ledger.state))
+                stack.callback(self._watcher.close)
+            while not self._service.must_give_way:
+                self._has_retry = False
+                if (retry := self._retry()) and ledger.claim(retry, presence.target):
+                    yield from work_on(self._service, retry)
+                else:
+                    yield from beside(self._round(), self._reporting())
+
+    def _round(self) -> Steps[None]:
+        opening = yield from beside(self._opening(), self._until_giving_way())
+        self._mode = "stream" if opening else "rescan"
+        if opening:
+            yield from self._follow_stream(*opening)
+        elif not self._service.must_give_way:
+            yield from beside(self._rescan(), self._looking())
+
+    def _opening(self) -> Steps[tuple[Query, Survey, Standing] | None]:
+        """Returns what following the stream takes, if there is one to follow."""
+        session, query = self._place.session, self._query
+        if not (query and query.is_keyed_by_id and time.monotonic() >= self._stream_at):
+            return None
+        survey = yield from session.prepared(patient=True)
+        with contextlib.suppress(UsageError):  # The pass will say what is wrong.
+            query, found = yield from inspected(session, query, self._settings.input)
+            if found.has_stream:
+                is_routine = bool(self._streams)
+                standing = yield from enrolled(self._place, self._entry, query, survey, is_routine)
+                yield from self._look()
+                return query, survey, standing
+        return None
+
+    def _until_giving_way(self) -> Steps[None]:
+        while not self._service.must_give_way:
+            yield _REPORT_SECONDS
+
+    def _rescan(self) -> Steps[None]:
+        """One pass, if it is due, and the rest until the next."""
+        self._state.has_stream = False
+        if self._is_pass_due():
+            yield from self._pass()
+        while not (self._is_interrupted() or self._is_pass_due()):
+            yield self._state.pass_due_at - time.monotonic()
+
+    def _follow_stream(self, query: Query, survey: Survey, standing: Standing) -> Steps[None]:
+        assert self._query is not None
+        (_, ledger, presence), state = self._place, self._state
+        self._bookmark = bookmark = Bookmark(self._place, self._query)
+        if token := bookmark.token(self._identity):
+            log.say(f"Following {query.collection} from where the last sync stopped.")
+            self._passes.is_proven = True
+        elif bookmark.exists:
+            log.say(
+                "Rescanning: the job, the filter or the results have changed since the last sync."
+            )
+        state.stream_began(time.monotonic(), is_resumed=bool(token))
+        self._streams += 1
+        failures = Failures(ledger, self._entry.id, presence.target, -self._streams * ROWS_A_PASS)
+        failures.go_on_regardless()
+        tracker = Tracker(self.total, failures)
+        self._changes = changes = Changes(self._place, query, standing, state, tracker, token)
+        working = changes.working(survey, str(self._drops))
+        try:
+            end = yield from beside(changes.listening(), working, self._passing(), self._looking())
+        except (UsageError, StoppedEarly) as error:
+            if not self._passes.is_proven:
+                raise
+            end = Heard([], None, 0, str(error).rstrip("."))
+        finally:
+            changes.feed.wind_down()
+        if end:
+            log.warn(f"rescanning {query.collection}, because {end.lost}.")
+            state.stream_lost(time.monotonic())
+            if end.is_refused and not token:
+                self._stream_at = time.monotonic() + _REFUSAL_SECONDS
+        yield from self._drained(changes)
+        self._save_bookmark()
+        self._changes = self._bookmark = None
+        shutil.rmtree(changes.folder, ignore_errors=True)
+
+    def _passing(self) -> Steps[None]:
+        """Makes the passes that fall due while the stream is followed."""
+        while not self._is_interrupted():
+            if self._is_pass_due():
+                self._save_bookmark()
+                yield from self._pass()
+                yield from self._look()  # The pass may have made the results' collection.
+            yield _REPORT_SECONDS
+
+    def _pass(self) -> Steps[None]:
+        holds = self._changes.holds if self._changes else None
+        yield from self._passes.make_one(holds, str(self._drops))
+
+    def _judged(self, standing: Standing, is_refused: bool) -> None:
+        self._state.judged(is_refused, standing.is_filter_changed)
+        if self._changes:
+            self._changes.standing = standing
+
+    def _drained(self, changes: Changes) -> Steps[None]:
+        scheduler, deadline = self._place.session.scheduler, time.monotonic() + WIND_DOWN_SECONDS
+        while changes.feed.is_busy or (self._passes.run and self._passes.run.is_busy):
+            if self._service.must_give_way and (
+                scheduler.waits.reason or time.monotonic() > deadline
+            ):
+                break
+            yield SOON
+            changes.follow()
+        changes.feed.cancel()
+
+    def _looking(self) -> Steps[None]:
+        """Watches for what no event tells of, such as a dropped collection of results."""
+        while True:
+            self._hear_bell()
+            # The first pass enters the job in the catalog, which is no change behind its back.
+            is_enrolled = self._changes or self._passes.is_enrolled
+            if is_enrolled and time.monotonic() >= self._look_at:
+                yield from self._look()
+            yield _REPORT_SECONDS
+
+    def _look(self) -> Steps[None]:
+        self._look_at = time.monotonic() + _LOOK_SECONDS
+        order = Look(self._query, tuple(self._settings.input.after))
+        identity = yield from self._place.session.ask(order)
+        assert isinstance(identity, Identity)
+        if self._state.saw(identity, time.monotonic()):
+            log.say("Rescanning: a collection was dropped, or another command has changed results.")
+            self._drops.unlink(missing_ok=True)
+        self._identity = identity
+
+    def _is_pass_due(self) -> bool:
+        if self._watcher and self._watcher.has_changed:
+            self._watcher.has_changed = False
+            self._state.doubt(time.monotonic())
+        return self._state.is_pass_due(time.monotonic())
+
+    def _matters(self, pattern: Pattern, path: str, is_only_written: bool) -> bool:
+        """Whether a path that the kernel reports may be, or may have held, one of the records."""
+        if f"{path}/".startswith(f"{self._settings.state_dir}/"):
+            return False
+        if not self._settings.input.files or path == self._paths[0]:
+            return True
+        inner = os.path.relpath(path, self._paths[0])
+        may_be_a_folder = not is_only_written and not os.path.isfile(path)
+        return pattern.matches(inner) or (may_be_a_folder and pattern.enters(inner))
+
+    def _save_bookmark(self) -> None:
+        if self._bookmark and self._changes:
+            self._bookmark.save(self._identity, self._state.bookmark(self._changes.backlog.token))
+
+    def _retry(self) -> Entry | None:
+        _, ledger, presence = self._place
+        submissions = (each for each in ledger.unfinished() if each.kind == "submission")
+        return next((each for each in submissions if each.request.target == presence.target), None)
+
+    def _hear_bell(self) -> None:
+        if self._service.is_rung:
+            self._has_retry, self._look_at = self._retry() is not None, 0.0
+
+    def _is_interrupted(self) -> bool:
+        self._hear_bell()
+        return self._service.must_give_way or self._has_retry
+
+    def _reporting(self) -> Steps[None]:
+        due, saved, mode = 0.0, 0, ""
+        while True:
+            self._place.session.scheduler.raise_fault()
+            if (now := time.monotonic()) >= due or mode != self._mode:
+                due, mode = now + _REPORT_SECONDS, self._mode
+                self._save_bookmark()
+                if (finished := self.total.records + self.total.removed) != saved:
+                    saved = finished
+                    self._place.ledger.save_progress(self._entry.id, self.total)
+                self._show(now)
+            yield due - now
+
+    def _show(self, now: float) -> None:
+        oldest = self._changes.backlog.oldest_change_at if self._changes else None
+        source, lag = ", ".join(self._entry.request.names), self._state.lag_seconds(now, oldest)
+        shown = {"source": source, "mode": self._mode, "lag_seconds": round(lag, 1)}
+        self._place.presence.note(sync=shown if self._mode else None)
+        if not (self._passes.run and self._passes.run.is_going):
+            self._service.show(f"Following {source}")
