@@ -17,25 +17,10 @@ Db = Database[dict[str, Any]]
 
 _ON_A_MAJORITY = WriteConcern(w="majority", j=True, wtimeout=10_000)
 _JOURNALED = WriteConcern(w=1, j=True)
-# Network trouble, time limits, elections, shutdowns, and a write that has yet to reach a majority.
-_TRANSIENT_CODES = {
-    6,
-    7,
-    50,
-    64,
-    89,
-    91,
-    133,
-    134,
-    189,
-    262,
-    9001,
-    10107,
-    11600,
-    11602,
-    13435,
-    13436,
-}
+# Network trouble, time limits, elections, shutdowns, a write that has yet to reach a majority, and
+# a collection that was dropped or renamed in the middle of a call.
+_TRANSIENT_CODES = {6, 7, 50, 64, 89, 91, 133, 134, 175, 189, 262, 9001}
+_TRANSIENT_CODES |= {10107, 11600, 11602, 13435, 13436}
 UNAUTHORIZED = 13
 _REFUSED_CODES = {UNAUTHORIZED, 18, 8000}
 _NO_MAJORITY_CODE = 64

@@ -124,7 +124,8 @@ class SyncState:
         self._rested_at = now + rest
         if self.has_stream and self.is_whole:
             # A pass that also computed results says little of how long mere reading takes.
-            factor = _REST_FACTOR if has_worked else _CHECK_FACTOR
+            is_timed = self._rescan_seconds == "auto" and not has_worked
+            factor = _CHECK_FACTOR if is_timed else _REST_FACTOR
             shortest = self._rest_seconds(_SHORTEST_CHECK_SECONDS, 0.0)
             rest = max(shortest, factor * reading_seconds)
         self.pass_due_at = min(self.pass_due_at, now + rest)

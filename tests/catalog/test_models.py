@@ -51,7 +51,7 @@ def test_a_change_of_model_never_takes_search_down(project, models, home):
         return "embedding" if "embedding" not in best else "second"
 
     once(project, *IN_PLACE, *embedding(models[0]))
-    assert "1.000  1\n" in project.cli("search", TEXTS[1]).stdout
+    assert "1.000  1\n" in project.cli("search", TEXTS[1], "--job-name", "embed").stdout
     second = *IN_PLACE, *embedding(models[1], "into=second")
     once(project, *second, "--limit", 2)
     assert searched_field() == "embedding"
@@ -81,7 +81,7 @@ def test_while_one_field_is_recomputed_each_search_is_by_one_model(project, mode
 def test_several_collections_are_listed_unless_one_succeeds_the_other(project, models, home):
     once(project, "--from", "articles", *embedding(models[0]))
     once(project, "--from", "articles", *embedding(models[1]), "--collection", "next")
-    project.db.next.update_many({}, {"$set": {"is_next": True}})
+    project.db["next"].update_many({}, {"$set": {"is_next": True}})
     assert search(project)[0][0]["is_next"]
     project.records([{"text": "tea"}])
     project.run(*embedding(models[0]), "--collection", "other")
@@ -143,7 +143,7 @@ def test_a_hub_model_stays_at_its_revision_until_told_otherwise(project, models,
     sync.wait_to_say("1 stored, 2 unchanged")
     sync.process.terminate()
     sync.finish()
-    assert widths() == [64] * 3 and "1.000  1\n" in project.cli("search", TEXTS[1]).stdout
+    assert widths() == [64] * 3 and "1.000  1\n" in project.cli("search", TEXTS[1], "--job-name", "embed").stdout
     assert once(project, *flags, f"--option=revision={commits[0]}").counts == {"unchanged": 3}
     once(project, *flags, "--option=revision=main")
     assert widths() == [32] * 3 and once(project, *flags).counts == {"unchanged": 3}

@@ -55,7 +55,8 @@ def follow(project, service):
 @pytest.fixture(params=["stream", "rescan"])
 def mode(request, project):
     """Runs the test on a replica set, and on a standalone."""
-    project.environment["PIPELINE_SYNC__RESCAN_SECONDS"] = "0.2"
-    if request.param == "stream":
+    if request.param == "rescan":
+        project.environment["PIPELINE_SYNC__RESCAN_SECONDS"] = "0.2"
+    else:
         project.use_server(request.getfixturevalue("replica_set"))
     return request.param

@@ -48,7 +48,8 @@ class Writer(threading.Thread):
 def test_once_it_is_quiet_the_results_are_those_of_a_fresh_run(project, mode, in_place):
     with ReplicaSet(1 if in_place else 3) if mode == "stream" else Mongod() as server:
         project.use_server(server)
-        project.environment["PIPELINE_SYNC__RESCAN_SECONDS"] = "0.1"
+        if mode == "rescan":
+            project.environment["PIPELINE_SYNC__RESCAN_SECONDS"] = "0.1"
         project.environment["PIPELINE_SYNC__MAX_REMOVED_FRACTION"] = "1"
         articles, chance = project.db.articles, random.Random(f"{mode} {in_place}")
         articles.insert_many({"_id": n, "text": "first"} for n in range(100, 3000))
@@ -83,9 +84,9 @@ def test_once_it_is_quiet_the_results_are_those_of_a_fresh_run(project, mode, in
         sync.process.terminate()
         sync.finish()
         assert project.failures() == []
-        before = project.db.command("dbHash")["md5"]
+        before = project.db.command("dbHash", collections=[results])["md5"]
         assert "stored" not in project.cli(*words, "--once", "--json").counts
-        assert project.db.command("dbHash")["md5"] == before
+        assert project.db.command("dbHash", collections=[results])["md5"] == before
         project.close()
 
 

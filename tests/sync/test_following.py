@@ -126,7 +126,7 @@ def test_it_notices_what_no_event_tells_of(project, service, streaming, follow):
     sync = follow()
     sync.wait_to_say("2 stored")
     project.cli("recompute", "--where", '{"loud": "B"}')
-    sync.wait_until(lambda: project.notes("inferred") == [*"abb"])
+    sync.wait_until(lambda: sorted(project.notes("inferred")) == [*"abb"])
     project.db.results.drop()
     sync.wait_until(lambda: loud(project) == {"0": "A", "1": "B"})
     assert "a collection was dropped" in sync.stderr

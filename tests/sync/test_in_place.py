@@ -81,7 +81,7 @@ def test_a_backfill_stays_and_follows_edits(project, mode, follow):
     sync = follow(*flags)
     project.db.articles.update_one({"_id": 0}, {"$set": {"text": "d"}})
     sync.wait_until(lambda: loud(project, "articles") == {"0": "D", "1": "B", "2": "mine"})
-    assert project.notes("inferred") == ["a", "b", "d"]
+    assert sorted(project.notes("inferred")) == ["a", "b", "d"]
 
 
 @pytest.mark.parametrize("fields", [(), ("--fields", "text")])

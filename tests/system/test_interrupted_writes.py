@@ -75,3 +75,10 @@ def test_a_dead_runs_write_does_not_overwrite_the_next_runs(project, admin):
     project.run()
     wait_for(lambda: not under_way(admin, "update"))
     assert project.stored() == [{"_id": 1, "a": 2, "n": None}]
+
+
+def test_a_drop_in_the_middle_of_a_write_is_not_the_records_fault(project, admin):
+    project.records([{"id": 1, "values": {"a": 0}}])
+    hinder(admin, "insert", {"times": 1}, errorCode=175, namespace=project.db.results.full_name)
+    assert project.run().counts == {"stored": 1}
+    assert admin.command("configureFailPoint", "failCommand", mode="off")["count"] == 1

@@ -46,7 +46,7 @@ class Episode:
             source.is_away &= self.chance.random() < 0.98
         for job, sync in self.syncs.items():
             sync.step()
-            can_know = not job.has_unseen_change and world.now > self.unseen_until
+            can_know = sync.source not in job.unseen and world.now > self.unseen_until
             if sync.backlog and sync.is_at_rest and can_know:
                 assert sync.state.lag_seconds(world.now, None) == 0
                 assert job.is_right_for(sync.source), "the lag is 0, but work is owed"
@@ -93,8 +93,8 @@ class Episode:
         for (owner, id), result in self.older.items():
             if owner is job and result and id in job.results and id in result.maker.documents:
                 # Until the sync has heard its own write, it cannot tell the same one from it.
-                is_ours = result.fingerprint == self.syncs[job].expected.get(id)
-                job.has_unseen_change |= is_ours
+                if result.fingerprint == self.syncs[job].expected.get(id):
+                    job.unseen.add(result.maker)
                 return job.store(
                     result.maker, id, job.results[id]._replace(fingerprint=result.fingerprint)
                 )
@@ -165,7 +165,7 @@ class Episode:
         job.results |= {id: x for id, x in results.items() if x.maker is source}
         for each in self.world.jobs:
             self.restarts(each, source)
-            each.has_unseen_change = True
+            each.unseen.add(source)
 
 
 DEEDS = {"edits": 30, "deletes": 12, "saves_a_whole_copy": 10, "restarts": 4, "moves_a_folder": 4}

@@ -133,7 +133,8 @@ class Sync:
     def make_pass(self):
         world, reader, went_through = self.world, object(), False
         self.state.pass_began(world.now)
-        was_unseen, self.job.has_unseen_change = self.job.has_unseen_change, False
+        unseen = self.job.unseen & {self.source}
+        self.job.unseen -= unseen
         try:
             self.enroll()
             gone = self.judge()
@@ -145,7 +146,8 @@ class Sync:
                 went_through = yield from self.work_on(reader, gone)
             self.holds.let_go_of_all(reader)
         finally:
-            self.job.has_unseen_change |= was_unseen and not went_through
+            if not went_through:
+                self.job.unseen |= unseen
             self.state.pass_ended(world.now, went_through, 0.001, has_worked=False)
 
     def judge(self):
@@ -168,9 +170,10 @@ class Sync:
 
     def work_on(self, reader, ids):
         """Returns whether it got to their end."""
+        is_cut_short = False
         for start in range(0, len(ids), 5):
-            if self.source.is_away:
-                return False
+            if is_cut_short := self.source.is_away:
+                break
             busy = self.holds.held_by_others(reader)
             if work := self.read([id for id in ids[start : start + 5] if id not in busy]):
                 self.begin(reader, work)
@@ -182,4 +185,4 @@ class Sync:
             yield
         while any(who is reader for who, _ in self.blocks.values()):
             yield
-        return True
+        return not is_cut_short

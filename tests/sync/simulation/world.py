@@ -46,7 +46,7 @@ class Job:
         self.entry = JobEntry(name, "results", self.recipe(), epoch=fresh())
         self.bookmark = None
         self.languages = {}  # Its filter for each source that it has synced.
-        self.has_unseen_change = False  # One that neither an event nor a look has shown yet.
+        self.unseen = set()  # Sources with a change that neither an event nor a look has shown.
 
     def recipe(self):
         return Recipe("job.py", False, 1, b"%d" % self.option, b"")
