@@ -190,8 +190,8 @@ class _Hooks:
     @cached_property
     def _model(self) -> LocalModel:
         """It is loaded only when an item has come, as in a worker."""
-        with _must("The model would not load"):
-            return load_here(self._jobs[Stage.INFER], self._settings, may_hide_gpus=False)
+        job = self._jobs[Stage.INFER]
+        return load_here(job, self._settings, may_hide_gpus=False, explained=_must)
 
 
 def _members(records: Iterable[_Record]) -> list[_Member]:

@@ -1,6 +1,8 @@
 """Loads a job's model in this very process, for `try` and `map(inline=True)`."""
 
 import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 from pipeline.core import log
@@ -19,10 +21,16 @@ class LocalModel(NamedTuple):
     runtime: Runtime
 
 
-def load_here(job: Job, settings: Settings, may_hide_gpus: bool) -> LocalModel:
+def load_here(
+    job: Job,
+    settings: Settings,
+    may_hide_gpus: bool,
+    explained: Callable[[str], AbstractContextManager[object]] = nullcontext,
+) -> LocalModel:
     """On the first of the chosen devices, or else on the CPU, as a run would.
 
     Unless the other GPUs may be hidden from this process, the job is given its GPU's number.
+    `explained` surrounds each load, and is given the words for its failure.
     """
     inventory = local_resources(settings, needs_device=True).inventory
     device, number = gpus.choose(settings.device.use, inventory)[0], 0
@@ -32,12 +40,15 @@ def load_here(job: Job, settings: Settings, may_hide_gpus: bool) -> LocalModel:
         os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # As nvidia-smi numbers them.
         number = inventory.gpus.index(device)
     if device.uuid:
-        if not (reason := _load_on_gpu(job, number)):
+        with explained(f"The model would not load on {device.label}"):
+            reason = _load_on_gpu(job, number)
+        if not reason:
             return LocalModel(device, _runtime(True, number))
         if settings.device.use != "auto":
             raise CannotFinish(f"Cannot use {device.label}: {reason}.")
         log.warn(f"{device.label} IS NOT BEING USED: {reason}.")
-    _load(job, "cpu")
+    with explained(f"The model would not load on {gpus.CPU.label}"):
+        _load(job, "cpu")
     return LocalModel(gpus.CPU, _runtime(False, 0))
 
 

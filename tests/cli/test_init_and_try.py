@@ -95,10 +95,9 @@ def test_an_item_that_cannot_be_pickled_names_its_field(project, command):
 def test_a_missing_text_field_names_the_option_and_the_nearest_field(project, command):
     pytest.importorskip("tokenizers")
     project.job("""
-        from tokenizers import Tokenizer, models
-        from pipeline.jobs.text import TextJob
-        class Mine(TextJob):
-            _tokenizer = Tokenizer(models.WordLevel({"?": 0}, "?"))
+        from pipeline.jobs.embed import Embed
+        class Mine(Embed):
+            pass
     """)
     project.records([{"Text": "tea"}])
     assert "--option text=FIELD. Did you mean 'Text'?" in failure_of(project, command)

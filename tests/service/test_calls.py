@@ -241,7 +241,7 @@ def test_the_openai_client_gets_the_vectors_that_a_sync_stores(service, project,
     import openai
 
     save_model(project.folder / "tiny")
-    some = ["tea " * 30, *texts(5, 6)]
+    some = ["tea " * 30, *(f"tea {text}" for text in texts(5, 6))]
     project.db.articles.insert_many({"post": {"body": text}} for text in some[1:])
     options = "model=./tiny", "text=post.body", "into=v", "passage_tokens=12"
     flags = [word for option in options for word in ("--option", option)]

@@ -17,7 +17,7 @@ def notes(project, folder, names):
         project.write(f"{folder}/{name}.md", str(name))
 
 
-def test_a_second_folder_or_file_leaves_the_first_ones_results(project, engine):
+def test_a_second_folder_or_file_leaves_the_first_ones_results(project):
     project.job(READER)
     notes(project, "work", range(9))
     notes(project, "home", ["tea", 0])

@@ -29,7 +29,8 @@ def under_way(admin, command):
 
 
 def start_with_a_late_write(project, admin, command):
-    hinder(admin, command, {"times": 1}, blockConnection=True, blockTimeMS=6000)
+    late = {"blockConnection": True, "blockTimeMS": 6000}
+    hinder(admin, command, {"times": 1}, namespace=project.db.results.full_name, **late)
     run = project.start_run()
     run.wait_until(lambda: under_way(admin, command), "the write")
     return run
