@@ -22,7 +22,7 @@ demo:
 # The tests start thousands of processes, which must not each compile the source.
 test: .venv/.installed
 	$(BIN)/python -m compileall -q pipeline
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(BIN)/pytest --numprocesses 3 --dist worksteal
 
 lint: .venv/.installed
 	$(BIN)/ruff check .
