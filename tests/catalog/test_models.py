@@ -143,7 +143,10 @@ def test_a_hub_model_stays_at_its_revision_until_told_otherwise(project, models,
     sync.wait_to_say("1 stored, 2 unchanged")
     sync.process.terminate()
     sync.finish()
-    assert widths() == [64] * 3 and "1.000  1\n" in project.cli("search", TEXTS[1], "--job-name", "embed").stdout
+    assert (
+        widths() == [64] * 3
+        and "1.000  1\n" in project.cli("search", TEXTS[1], "--job-name", "embed").stdout
+    )
     assert once(project, *flags, f"--option=revision={commits[0]}").counts == {"unchanged": 3}
     once(project, *flags, "--option=revision=main")
     assert widths() == [32] * 3 and once(project, *flags).counts == {"unchanged": 3}

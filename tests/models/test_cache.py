@@ -68,7 +68,12 @@ def test_a_killed_export_is_made_again_once_and_then_nothing_imports_torch(proje
     runs = [project.start_run(*flags, "--collection", name) for name in ("one", "two")]
     assert [run.finish().counts for run in runs] == [{"stored": 20}] * 2
     entries = [each.name for each in (project.folder / "cache").iterdir() if each.is_dir()]
-    assert sorted(name.partition("-")[0] for name in entries) == ["card", "compiled", "export", "revision"]
+    assert sorted(name.partition("-")[0] for name in entries) == [
+        "card",
+        "compiled",
+        "export",
+        "revision",
+    ]
 
     project.environment["PYTHONPROFILEIMPORTTIME"] = "1"
     imports = project.run(*flags).stderr + project.cli("search", "tea", *flags).stderr
