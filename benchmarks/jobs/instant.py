@@ -8,7 +8,7 @@ import torch
 from benchmarks import workloads
 from pipeline.jobs.embed import Embed
 from pipeline.models.loading import FiniteNetwork
-from pipeline.models.outputs import Choice
+from pipeline.models.outputs import Execution
 
 WIDTH = 384
 
@@ -21,5 +21,5 @@ class Instant(Embed):
 
     def load_model(self, device):
         vectors = torch.rand(2**16, WIDTH).numpy()
-        self._network = FiniteNetwork(Choice("float32", lambda tokens: vectors[: len(tokens)]))
+        self._network = FiniteNetwork(Execution("float32", lambda tokens: vectors[: len(tokens)]))
         Path(os.environ["FAKE_GPUS"]).with_name("loading").write_text(str(time.process_time()))

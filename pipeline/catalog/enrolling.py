@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 import msgspec
 
 from pipeline.catalog.entries import (
-    InPlace,
+    InPlaceReading,
     JobEntry,
     Recipe,
     SourceEntry,
@@ -127,6 +127,6 @@ def _use_query(entry: JobEntry, order: Enroll) -> None:
     in_place = None
     if order.query and order.query.in_place:
         fields = order.query.fields
-        in_place = InPlace(None if fields is None else list(fields), list(order.after))
+        in_place = InPlaceReading(None if fields is None else list(fields), list(order.after))
     if in_place != entry.in_place:
         entry.in_place, entry.epoch = in_place, new_epoch()

@@ -42,7 +42,7 @@ class Recipe(Struct):
         return ours == theirs
 
 
-class InPlace(Struct):
+class InPlaceReading(Struct):
     """What the jobs that come after an in-place job need to know of it."""
 
     fields: list[str] | None
@@ -67,7 +67,7 @@ class JobEntry(Struct):
     unmarked_revision: str = ""  # Of the results whose marks name none.
     merges: bool = False
     has_own_write: bool = False
-    in_place: InPlace | None = None
+    in_place: InPlaceReading | None = None
     sources: list[SourceEntry] = field(default_factory=list)
     complete: bool = False  # Whether its last pass was.
     epoch: bytes = b""  # It changes whenever results go out of date with no change to a record.

@@ -46,7 +46,7 @@ def sync(
     if once:
         run_now(settings, Request(sources_for(inputs or (), settings.input), mirror=True), as_json)
     from pipeline.service.daemon import Daemon
-    from pipeline.syncing.duty import Sync
+    from pipeline.syncing.workload import Sync
 
     sources_for(inputs or (), settings.input, lambda remark: None)  # Before the model loads.
     raise typer.Exit(Daemon(flags, Sync(inputs or ())).serve())

@@ -28,10 +28,10 @@ _POPULATE_WRITE = 23  # MADV_POPULATE_WRITE, which Linux has from 5.14.
 _IS_TOUCHED = bytes(bool(flags & 0xC0 and not flags & 0x20) for flags in range(256))
 
 # By descriptor and slab. Pages that nobody wrote to show the slab's next chunk without a fault.
-_idle: dict[tuple[int, int], "_Mapping"] = {}
+_idle: dict[tuple[int, int], "_MemoryMap"] = {}
 
 
-class _Mapping:
+class _MemoryMap:
     def __init__(self, descriptor: int, slab: int, length: int) -> None:
         self.key = descriptor, slab
         self.memory = mmap.mmap(descriptor, length, mmap.MAP_PRIVATE, offset=slab * SLAB_BYTES)
@@ -60,11 +60,11 @@ class Opened:
     """A chunk, and the mappings that its arrays point into."""
 
     def __init__(self, descriptor: int, payload: Payload) -> None:
-        self.mappings: dict[int, _Mapping] = {}
+        self.mappings: dict[int, _MemoryMap] = {}
         for slab, end in _ends(payload.buffers).items():
             idle = _idle.pop((descriptor, slab), None)
             fits = idle is not None and end <= len(idle.memory)
-            self.mappings[slab] = idle if idle and fits else _Mapping(descriptor, slab, end)
+            self.mappings[slab] = idle if idle and fits else _MemoryMap(descriptor, slab, end)
         views = [
             memoryview(self.mappings[offset // SLAB_BYTES].memory)[offset % SLAB_BYTES :][:length]
             for offset, length in payload.buffers

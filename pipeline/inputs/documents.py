@@ -77,7 +77,7 @@ class Sifted:
 
     def block(self, folder: str) -> Block:
         names = [self._order.query.collection] * len(self._records)
-        staged = staging.Staged(names, [0] * len(names), self._records)
+        staged = staging.StagedRecords(names, [0] * len(names), self._records)
         return staging.save(self._order.file, self._order.first_row, folder, staged, self.index)
 
     def _is_unchanged(self, at: int, wanted: bytes) -> bool:
@@ -130,7 +130,7 @@ class Sifted:
 
 def gone_block(file: str, first_row: int, keys: Sequence[Any]) -> Block:
     count = len(keys)
-    staged = staging.Staged([""] * count, [0] * count, [Broken("It is gone.")] * count)
+    staged = staging.StagedRecords([""] * count, [0] * count, [Broken("It is gone.")] * count)
     index = staging.Index(list(keys), [b""] * count, {})
     return replace(staging.save(file, first_row, "", staged, index), gone=True)
 

@@ -32,7 +32,7 @@ _UNCOMPRESSED_BYTES = (
 Known = tuple[Stored, bool, bytes]
 
 
-class Staged(NamedTuple):
+class StagedRecords(NamedTuple):
     files: list[str]
     lines: list[int]
     records: list[Any]  # JSON as str, a pickle as bytes, BSON as bytearray, or Broken.
@@ -65,7 +65,7 @@ class Stager:
         self._file, self._on_block = str(file), on_block
         self._blocks: list[Block] = []
         self._folder = ""
-        self._open = Staged([], [], [])
+        self._open = StagedRecords([], [], [])
         self._bytes = 0
 
     @property
@@ -100,10 +100,10 @@ class Stager:
             first_row = last.first_row + last.count if last else 0
             self._blocks.append(Block(first_row, count, self._folder, append(self._file, data)))
             self._on_block(self._blocks[-1])
-        self._open, self._bytes = Staged([], [], []), 0
+        self._open, self._bytes = StagedRecords([], [], []), 0
 
 
-def save(file: str, first_row: int, folder: str, staged: Staged, index: Index) -> Block:
+def save(file: str, first_row: int, folder: str, staged: StagedRecords, index: Index) -> Block:
     """One whole block, whose records are identified."""
     extents = (append(file, pickle.dumps(each, protocol=5)) for each in (staged, index))
     return Block(first_row, len(staged.records), folder, *extents)  # type: ignore[arg-type]
@@ -117,9 +117,11 @@ def unpacked(record: Any) -> Raw:
     return pickle.loads(record) if type(record) is bytes else record  # type: ignore[no-any-return]
 
 
-def load_records(block: Block) -> Staged:
+def load_records(block: Block) -> StagedRecords:
     data = _read(block.records)
-    staged: Staged = pickle.loads(data if data.startswith(pickle.PROTO) else zstd.decompress(data))
+    staged: StagedRecords = pickle.loads(
+        data if data.startswith(pickle.PROTO) else zstd.decompress(data)
+    )
     return staged
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pipeline.models.card import Array, HubModel
 from pipeline.models.gpu.copying import to_array, to_device
-from pipeline.models.outputs import MOST_FLOAT32_ERROR, Choice, relative_error
+from pipeline.models.outputs import MOST_FLOAT32_ERROR, Execution, relative_error
 from pipeline.models.pieces import Limits, by_length, evenly, pieces_of
 from pipeline.models.probes import probes_for
 from pipeline.models.reference.loading import load_reference
@@ -20,10 +20,10 @@ from pipeline.models.tokens import unpack_text
 LIMITS = {"cpu": Limits(1024, 32, 0.0, images=8), "cuda": Limits(2**15, 256, 0.15, images=256)}
 
 
-def library_choice(model: HubModel, device: str, arithmetic: str) -> Choice:
+def library_choice(model: HubModel, device: str, arithmetic: str) -> Execution:
     network = LibraryNetwork(model, device, getattr(torch, arithmetic))
     wider = None if arithmetic == "float32" else lambda: library_choice(model, device, "float32")
-    return Choice(arithmetic, network, wider)
+    return Execution(arithmetic, network, wider)
 
 
 class LibraryNetwork:

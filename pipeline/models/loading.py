@@ -8,7 +8,7 @@ import numpy
 from pipeline.core import log
 from pipeline.core.errors import BadRecord
 from pipeline.models.card import Array, HubModel
-from pipeline.models.outputs import Choice
+from pipeline.models.outputs import Execution
 
 
 def load_network(model: HubModel, device: str, precision: str) -> "FiniteNetwork":
@@ -27,7 +27,7 @@ def load_network(model: HubModel, device: str, precision: str) -> "FiniteNetwork
 class FiniteNetwork:
     """Some models overflow only on rare inputs, which no probe finds. So every row is checked."""
 
-    def __init__(self, choice: Choice) -> None:
+    def __init__(self, choice: Execution) -> None:
         self.choice = choice
         self._wider: FiniteNetwork | None = None
         self._loading = threading.Lock()

@@ -16,12 +16,14 @@ _LEAST_COSINE, _SCORE_TOLERANCE, _MARGIN = 0.999, 0.02, 0.7
 _LEAST_USABLE_COSINE, _MOST_USABLE_SCORE_ERROR = 0.95, 0.25
 
 
-class Choice(NamedTuple):
+class Execution(NamedTuple):
     """A way of computing a model."""
 
     arithmetic: str
     network: Network
-    wider: "Callable[[], Choice] | None" = None  # Loads it again, in a type that overflows later.
+    wider: "Callable[[], Execution] | None" = (
+        None  # Loads it again, in a type that overflows later.
+    )
     note: str = ""  # For the run's closing lines.
 
 

@@ -15,7 +15,7 @@ from pymongo.errors import OperationFailure, PyMongoError
 from pipeline.mongo.client import Db, brief, is_outage
 from pipeline.mongo.documents import BOOKKEEPING, FINGERPRINT
 from pipeline.mongo.reading import id_of, number_of, projection, source_of, time_of
-from pipeline.protocol.orders import Heard, Id, Listen
+from pipeline.protocol.orders import Id, Listen, StreamEvents
 
 _QUIET_SECONDS = 10  # Then we answer all the same, as the place moves on with the oplog.
 _AWAIT_MS = 2500
@@ -50,7 +50,7 @@ class Stream:
         self._cursor: Any = None
         self._place: tuple[Any, ...] = ()
 
-    def listen(self, db: Db, order: Listen) -> Heard:
+    def listen(self, db: Db, order: Listen) -> StreamEvents:
         source = source_of(db, order.query)
         try:
             if self._place != (source.full_name, order.token):
@@ -61,8 +61,10 @@ class Stream:
             if is_outage(error) or error.has_error_label("ResumableChangeStreamError"):
                 raise
             if error.code == _HISTORY_LOST:
-                return Heard([], None, 0, "the oplog has moved past our place in it")
-            return Heard([], None, 0, f"its change stream was refused ({brief(error)})", True)
+                return StreamEvents([], None, 0, "the oplog has moved past our place in it")
+            return StreamEvents(
+                [], None, 0, f"its change stream was refused ({brief(error)})", True
+            )
         if heard.token and not heard.lost:
             self._place = source.full_name, heard.token
         return heard
@@ -79,7 +81,7 @@ class Stream:
             batch_size=_MOST_EVENTS,
         )
 
-    def _wait(self, order: Listen) -> Heard:
+    def _wait(self, order: Listen) -> StreamEvents:
         cursor = self._cursor
         is_new_place = cursor.resume_token and not order.token  # It should be kept at once.
         deadline = time.monotonic() + (0 if is_new_place else _QUIET_SECONDS)
@@ -91,7 +93,7 @@ class Stream:
             if (event := cursor.try_next()) is None:
                 continue
             if (kind := event["operationType"]) in _ENDS:
-                return Heard([], None, 0, f"the collection was {_ENDS[kind]}")
+                return StreamEvents([], None, 0, f"the collection was {_ENDS[kind]}")
             if kind not in _OF_DOCUMENTS:
                 continue
             id = id_of(event["documentKey"]["_id"])
@@ -99,7 +101,7 @@ class Stream:
                 ids.append(id)
                 last = number_of(event["clusterTime"])
         token = cursor.resume_token
-        return Heard(ids, bson.encode(token) if token else order.token, last)
+        return StreamEvents(ids, bson.encode(token) if token else order.token, last)
 
 
 def matters(

@@ -9,14 +9,14 @@ from bson import UuidRepresentation, json_util
 from bson.codec_options import DatetimeConversion
 
 from pipeline.core.errors import BadRecord
-from pipeline.mongo.values import Encoder, vectors_as_lists
+from pipeline.mongo.values import BsonEncoder, vectors_as_lists
 
 EXTENDED_JSON = json_util.RELAXED_JSON_OPTIONS.with_options(
     uuid_representation=UuidRepresentation.STANDARD,
     datetime_conversion=DatetimeConversion.DATETIME_AUTO,
 )
 _PLAIN = {str, int, bool, type(None)}
-_storable = Encoder("array").storable
+_storable = BsonEncoder("array").storable
 
 
 def as_json(value: Any, ensure_ascii: bool = True) -> str:

@@ -41,7 +41,7 @@ _SPARSEST_SPAN = 3  # One scan costs the server a fifth of a span for each key.
 _SPANS_A_QUERY = 256  # Planning grows faster than their number.
 
 
-class Found(Struct):
+class Comparison(Struct):
     """What is stored for each of some keys, and whether it is that record's finished result."""
 
     stored: list[Stored | None]
@@ -87,9 +87,9 @@ def find(
     keys: list[Any],
     fingerprints: list[bytes],
     revisions: frozenset[bytes] | None = None,
-) -> Found:
+) -> Comparison:
     if known.empty or not keys:
-        return Found([None] * len(keys), [False] * len(keys), [b""] * len(keys))
+        return Comparison([None] * len(keys), [False] * len(keys), [b""] * len(keys))
     # A write that may yet be rolled back is not finished work.
     collection = marks_collection(db, info).with_options(read_concern=ReadConcern("majority"))
     wholes = {comparable(id): mark for id, mark in _marks(collection, info, {"_id": {"$in": keys}})}
@@ -100,7 +100,7 @@ def find(
                 if PART_COUNT in mark:
                     parts[comparable(id["key"])][id["part"]] = mark
 
-    found = Found([], [], [])
+    found = Comparison([], [], [])
     for key, fingerprint in zip(keys, fingerprints, strict=True):
         identity = comparable(key)
         whole, own_parts = wholes.get(identity), parts.get(identity)

@@ -23,7 +23,7 @@ _PLAIN = {str, int, float, bool, bytes, type(None)}
 _PANDAS_MISSING = {"NAType", "NaTType"}  # By name, since pandas is slow to import, or absent.
 
 
-class Encoder:
+class BsonEncoder:
     def __init__(self, vectors: str) -> None:
         self._binary_vectors = vectors == "binary"
         self._options: CodecOptions[Any] = CodecOptions(

@@ -98,7 +98,7 @@ def sorting_span(batch_items: float, items_per_second: float, mixed_lengths: boo
     return max(1, round(min(_SORTED_BATCHES * batch_items, by_time)))
 
 
-def appetite(batch_items: float, span: int, lanes: int, items_per_second: float) -> int:
+def items_to_hold(batch_items: float, span: int, lanes: int, items_per_second: float) -> int:
     """How many items to hold: the generation being cut, the next one, and a batch a lane."""
     # The rate is the model's alone. A trivial one's is far more than a consumer can hand over.
     refill = min(_REFILL_SECONDS * items_per_second, 2 * MOST_RECORDS)

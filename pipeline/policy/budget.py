@@ -5,7 +5,7 @@ import math
 from msgspec import Struct
 from msgspec.structs import replace
 
-from pipeline.policy.climb import Climb, Terms, capped, moved, observe, without_trial
+from pipeline.policy.climb import Climb, ClimbRules, capped, moved, observe, without_trial
 
 UNLIMITED = 2**40
 MOST_STREAMS = 4
@@ -17,11 +17,11 @@ _LONGEST_CALM_SECONDS = 0.05  # For one batch: the slower they are, the more an 
 
 # Quick batches grow unless that is worse, as each costs the host time that is not measured here.
 # Slow ones shrink unless that is worse, as they hold memory and make the end of a run uneven.
-_QUICK = Terms(to_grow=0.97, to_shrink=1.05)
-_EVEN = Terms(to_grow=1.01, to_shrink=1.02)
-_SLOW = Terms(to_grow=1.03, to_shrink=0.995, most_turns=10)
-_VERY_SLOW = Terms(to_grow=1.05, to_shrink=0.98, most_turns=3)
-_STREAMS = Terms(to_grow=1.025, to_shrink=1.02, most_turns=8)
+_QUICK = ClimbRules(to_grow=0.97, to_shrink=1.05)
+_EVEN = ClimbRules(to_grow=1.01, to_shrink=1.02)
+_SLOW = ClimbRules(to_grow=1.03, to_shrink=0.995, most_turns=10)
+_VERY_SLOW = ClimbRules(to_grow=1.05, to_shrink=0.98, most_turns=3)
+_STREAMS = ClimbRules(to_grow=1.025, to_shrink=1.02, most_turns=8)
 
 
 class Budget(Struct, frozen=True):
@@ -67,7 +67,7 @@ def after_batch(
     return replace(budget, climb=capped(climb, ceiling))
 
 
-def _terms(budget: Budget, seconds: float, on_gpu: bool) -> Terms:
+def _terms(budget: Budget, seconds: float, on_gpu: bool) -> ClimbRules:
     climb = budget.climb
     smaller = climb.of_best if climb.upward else climb.of_trial
     seconds = smaller.seconds / smaller.turns if smaller.turns else seconds

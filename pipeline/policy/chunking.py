@@ -61,11 +61,11 @@ def chunk_records(costs: Mapping[Stage, Cost], left: int, workers: int, call_sec
     return max(1, int(size))
 
 
-def queue_fill(chunks: int, items: int, nbytes: int, takers: int, memory_bytes: int) -> float:
-    """How full the queue is in front of a stage that works on `takers` at once. 1 is full."""
-    large_chunks = 1 + takers // 4
+def queue_fill(chunks: int, items: int, nbytes: int, slots: int, memory_bytes: int) -> float:
+    """How full the queue is in front of a stage that works on `slots` at once. 1 is full."""
+    large_chunks = 1 + slots // 4
     return max(
-        chunks / (8 + takers),
+        chunks / (8 + slots),
         items / ((2 + large_chunks) * MOST_RECORDS),
         nbytes / min(memory_bytes // 16, large_chunks * _CHUNK_BYTES),
     )

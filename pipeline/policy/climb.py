@@ -22,7 +22,7 @@ _LONGEST_REST_SECONDS = 4.0
 _REST_PER_SECOND_LOST = 60
 
 
-class Terms(NamedTuple):
+class ClimbRules(NamedTuple):
     """What a trial must gain. The way that asks for more also asks for more certainty."""
 
     to_grow: float
@@ -30,7 +30,7 @@ class Terms(NamedTuple):
     most_turns: int = 24  # Each. A close call costs little, as both sizes are about as fast.
 
 
-class Tally(Struct, frozen=True):
+class Measurements(Struct, frozen=True):
     """Sums of the logarithms of the turns' rates, which one stalled turn cannot swamp."""
 
     turns: int = 0
@@ -38,9 +38,9 @@ class Tally(Struct, frozen=True):
     squares: float = 0.0
     seconds: float = 0.0
 
-    def plus(self, work: float, seconds: float) -> "Tally":
+    def plus(self, work: float, seconds: float) -> "Measurements":
         rate = math.log(work / max(seconds, 1e-9))
-        return Tally(
+        return Measurements(
             self.turns + 1, self.total + rate, self.squares + rate**2, self.seconds + seconds
         )
 
@@ -56,8 +56,8 @@ class Tally(Struct, frozen=True):
 class Climb(Struct, frozen=True):
     best: int
     trial: int = 0  # 0 while resting.
-    of_best: Tally = Tally()
-    of_trial: Tally = Tally()
+    of_best: Measurements = Measurements()
+    of_trial: Measurements = Measurements()
     upward: bool = True
     rest: float = 0.0  # Seconds of work until the next trial.
     next_rest: float = _FIRST_REST_SECONDS
@@ -78,7 +78,7 @@ def observe(
     work: float,
     seconds: float,
     neighbour: Callable[[int, bool], int],
-    terms: Terms,
+    terms: ClimbRules,
 ) -> Climb:
     """Account for one turn at `size`. `neighbour(best, upward)` gives the size to try next."""
     if not climb.trial:
@@ -144,4 +144,4 @@ def capped(climb: Climb, ceiling: int) -> Climb:
 
 
 def without_trial(climb: Climb) -> Climb:
-    return replace(climb, trial=0, of_best=Tally(), of_trial=Tally())
+    return replace(climb, trial=0, of_best=Measurements(), of_trial=Measurements())

@@ -12,7 +12,7 @@ _BULK_TO_URGENT = 8  # Or a model with a large cost for each batch would do noth
 _OVERTAKEN_PATIENCES = 4  # So work that is overtaken keeps a fifth of the device.
 
 
-class Turns:
+class PriorityWindows:
     """Urgent items leave at once, with whichever others have come meanwhile."""
 
     def __init__(self) -> None:

@@ -24,9 +24,9 @@ from pipeline.protocol.messages import (
     Born,
     Described,
     Died,
-    Errand,
     Event,
     Fatal,
+    InputTask,
     Instruction,
     Leave,
     Parcel,
@@ -114,7 +114,7 @@ class LocalPool:
 
     def send(self, worker: Handle, message: Instruction | Role | JobSpec) -> None:
         assert isinstance(worker, Child)
-        if isinstance(message, Task | Errand):
+        if isinstance(message, Task | InputTask):
             lease = self._slabs.lease(worker.stage, worker.pid)
             held = message.parcel if isinstance(message, Task) else None
             worker.leases[message.id] = lease, held

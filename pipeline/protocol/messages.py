@@ -109,7 +109,7 @@ class Task(Struct, frozen=True):
     slab: int = 0  # Where the output goes.
 
 
-class Errand(Struct, frozen=True):
+class InputTask(Struct, frozen=True):
     """An order for the input stage."""
 
     id: int
@@ -134,7 +134,7 @@ class Leave(Struct, frozen=True):
     """Exit in the ordinary way, so that the files of a custom `write` are flushed."""
 
 
-Instruction = Task | Errand | Drain | Cores
+Instruction = Task | InputTask | Drain | Cores
 
 
 # From a worker.

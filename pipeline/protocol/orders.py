@@ -238,7 +238,7 @@ class Listen(Struct, frozen=True):
     own_fields: frozenset[str]
 
 
-class Heard(Struct, frozen=True):
+class StreamEvents(Struct, frozen=True):
     ids: list[Id]
     token: bytes | None
     time: int  # Of the last change.
@@ -328,5 +328,5 @@ OfCollection = Inspect | Fetch | Listen | Sweep
 Question = Prepare | Staging | Identify | Deduplicate | OfCollection | OfCatalog
 Order = Question | Check
 FromCatalog = Standing | Noted | Identity
-FromCollection = Inspected | Fetched | Heard | Swept
+FromCollection = Inspected | Fetched | StreamEvents | Swept
 Answer = Survey | ReadThrough | Block | Replaced | FromCollection | FromCatalog | Refused

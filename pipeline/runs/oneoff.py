@@ -17,7 +17,7 @@ from pipeline.runs.origins import origin_of
 from pipeline.runs.run import Run
 from pipeline.runs.session import Session
 from pipeline.runs.sources import source_for
-from pipeline.runs.sources.base import Place, Sweeper
+from pipeline.runs.sources.base import Place, RemovalJudge
 from pipeline.state.folder import StateFolder, explaining_disks
 from pipeline.state.ledger import BOOKMARK, Ledger, Request
 from pipeline.state.presence import Presence
@@ -31,7 +31,7 @@ def run_once(
     request: Request,
     records: Iterable[object] | None = None,
     watch: Callable[[Run], None] = lambda run: None,
-    sweeper: Sweeper | None = None,
+    sweeper: RemovalJudge | None = None,
 ) -> Summary:
     started, loop = time.monotonic(), Loop()
     with explaining_disks(settings.state_dir), contextlib.ExitStack() as stack:

@@ -10,14 +10,14 @@ from pipeline.host.vitals import idle_seconds
 from pipeline.policy.verdict import Shares, bottleneck, greediest, verdict
 from pipeline.protocol.stages import Stage
 from pipeline.runs.session import Session
-from pipeline.runs.sources.base import Source
+from pipeline.runs.sources.base import RecordSource
 from pipeline.scheduler.figures import Figures
 
 _RECENT_SAMPLES = 20
 
 
 class Report:
-    def __init__(self, session: Session, summary: Summary, source: Source) -> None:
+    def __init__(self, session: Session, summary: Summary, source: RecordSource) -> None:
         self._session, self._summary, self._source = session, summary, source
         self.started = time.monotonic()
         self._at_start, self._idle_at_start = session.scheduler.figures(), idle_seconds()

@@ -17,7 +17,7 @@ from pipeline.runs.failures import Failures
 from pipeline.runs.history import Historian
 from pipeline.runs.profile import add_hot_lines
 from pipeline.runs.report import Report
-from pipeline.runs.sources.base import Place, Settled, Source
+from pipeline.runs.sources.base import Place, RecordSource, Settled
 from pipeline.runs.tracker import Tracker
 from pipeline.scheduler.feed import Feed, FeedState
 from pipeline.state.ledger import Entry
@@ -30,7 +30,7 @@ class Run:
     """It owns one feed and the scratch folder. Its caller drives `steps`, and may stop anywhere."""
 
     def __init__(
-        self, place: Place, entry: Entry, source: Source, number: int = 0, drops: str = ""
+        self, place: Place, entry: Entry, source: RecordSource, number: int = 0, drops: str = ""
     ) -> None:
         """`number` counts the passes of a sync that goes on, from 1, and `drops` is its file."""
         self._place, self.entry, self._number, self._drops = place, entry, number, drops

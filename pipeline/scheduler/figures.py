@@ -6,8 +6,8 @@ from msgspec.structs import replace
 from pipeline.protocol.messages import Credit, Device, Sampled
 from pipeline.protocol.orders import Check, Listen, Prepare
 from pipeline.protocol.stages import Priority, Stage
-from pipeline.scheduler.crew import Crew, Meter, WorkerState
 from pipeline.scheduler.flow import Flow
+from pipeline.scheduler.groups import Meter, WorkerGroup, WorkerState
 
 
 class StageFigures(Struct, frozen=True):
@@ -29,46 +29,46 @@ class Figures(Struct, frozen=True):
 
 
 def figures_of(flow: Flow, load_seconds: float, waiting_for: str | None, advice: str) -> Figures:
-    crews = flow.crews.values()
+    groups = flow.groups.values()
     return Figures(
         [
             StageFigures(
-                crew.stage,
-                crew.slots,
-                len(crew.workers),
-                flow.queue_fill(crew),
-                replace(crew.meter),
-                crew.reason,
-                crew.sampled,
+                group.stage,
+                group.slots,
+                len(group.workers),
+                flow.queue_fill(group),
+                replace(group.meter),
+                group.reason,
+                group.sampled,
             )
-            for crew in crews
+            for group in groups
         ],
-        [(each.device, each.credit) for crew in crews for each in crew.workers if each.device],
+        [(each.device, each.credit) for group in groups for each in group.workers if each.device],
         load_seconds,
         waiting_for,
         advice,
     )
 
 
-def meter(crew: Crew, elapsed: float) -> None:
-    busy = _occupancy(crew)
-    crew.meter.elapsed += elapsed
-    if crew.stage is not Stage.INFER:  # A consumer says itself how busy its device is.
-        crew.meter.busy += elapsed * busy
-    if crew.is_blocked:
-        crew.meter.blocked += elapsed * (1 - busy)
-    elif crew.queues[Priority.BULK]:
-        crew.meter.backlog += elapsed
+def meter(group: WorkerGroup, elapsed: float) -> None:
+    busy = _occupancy(group)
+    group.meter.elapsed += elapsed
+    if group.stage is not Stage.INFER:  # A consumer says itself how busy its device is.
+        group.meter.busy += elapsed * busy
+    if group.is_blocked:
+        group.meter.blocked += elapsed * (1 - busy)
+    elif group.queues[Priority.BULK]:
+        group.meter.backlog += elapsed
 
 
-def is_loading(crew: Crew) -> bool:
-    return bool(crew.workers) and all(each.state is WorkerState.STARTING for each in crew.workers)
+def is_loading(group: WorkerGroup) -> bool:
+    return bool(group.workers) and all(each.state is WorkerState.STARTING for each in group.workers)
 
 
-def _occupancy(crew: Crew) -> float:
-    if not crew.threaded:
-        return min(1.0, sum(bool(each.tasks) for each in crew.workers) / crew.slots)
-    works = [work for work in crew.under_way() if not isinstance(work.order, Prepare | Listen)]
+def _occupancy(group: WorkerGroup) -> float:
+    if not group.threaded:
+        return min(1.0, sum(bool(each.tasks) for each in group.workers) / group.slots)
+    works = [work for work in group.under_way() if not isinstance(work.order, Prepare | Listen)]
     if any(not isinstance(work.order, Check | None) for work in works):
         return 1.0  # All else waits for the reading.
-    return min(1.0, len(works) / crew.slots)
+    return min(1.0, len(works) / group.slots)

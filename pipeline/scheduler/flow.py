@@ -7,14 +7,14 @@ from pipeline.core.errors import PipelineError
 from pipeline.policy.blame import Replay
 from pipeline.policy.chunking import chunk_records, queue_fill
 from pipeline.pools.pool import Pool
-from pipeline.protocol.messages import Drain, Errand, Passed, Processed, Store, Task
+from pipeline.protocol.messages import Drain, InputTask, Passed, Processed, Store, Task
 from pipeline.protocol.orders import Check, Order
 from pipeline.protocol.stages import Priority, Stage
 from pipeline.records.chunk import Chunk
-from pipeline.scheduler.crew import Crew, Work, Worker, WorkerState
 from pipeline.scheduler.feed import Feed, FeedState
+from pipeline.scheduler.groups import Work, Worker, WorkerGroup, WorkerState
 from pipeline.scheduler.outcomes import Ended, Failed, FailedBefore, Joined, Lost, Returned
-from pipeline.scheduler.takers import is_stuffed, taker
+from pipeline.scheduler.placement import choose_worker, is_stuffed
 
 _FEWEST_CALLS_A_CHUNK = 8  # Fewer are not worth another worker's round trip.
 _MOST_CHUNKS_OF_DROPS = 8  # As many as any queue holds.
@@ -27,85 +27,87 @@ class Flow:
     A priority is held back only by its own full queue, so bulk work never blocks a call.
     """
 
-    def __init__(self, pool: Pool, crews: list[Crew], memory_bytes: int, call_seconds: float):
+    def __init__(
+        self, pool: Pool, groups: list[WorkerGroup], memory_bytes: int, call_seconds: float
+    ):
         self._pool, self._memory_bytes, self._call_seconds = pool, memory_bytes, call_seconds
-        self.crews = {crew.stage: crew for crew in crews}
+        self.groups = {group.stage: group for group in groups}
         self.feeds: list[Feed] = []
         self.fault: PipelineError | None = None  # It stops every feed.
-        self._next = {one.stage: other for one, other in itertools.pairwise(crews)}
+        self._next = {one.stage: other for one, other in itertools.pairwise(groups)}
         self._task_ids = itertools.count(1)
 
     def work_of(self, feed: Feed) -> Iterator[Work]:
-        for crew in self.crews.values():
-            everything = itertools.chain(crew.under_way(), crew.queued())
+        for group in self.groups.values():
+            everything = itertools.chain(group.under_way(), group.queued())
             yield from (work for work in everything if work.feed is feed)
 
     def has_room(self, feed: Feed) -> bool:
-        crews = self.crews[Stage.INPUT], self.crews[Stage.PREPROCESS]
-        first = crews[not isinstance(feed.destination, Store)]
+        groups = self.groups[Stage.INPUT], self.groups[Stage.PREPROCESS]
+        first = groups[not isinstance(feed.destination, Store)]
         return sum(work.feed is feed for work in first.queues[feed.priority]) < first.slots
 
     def order(self, feed: Feed, order: Order) -> None:
         folder = order.block.folder if isinstance(order, Check) else ""
-        self._enqueue(self.crews[Stage.INPUT], Work(feed, order, folder=folder))
+        self._enqueue(self.groups[Stage.INPUT], Work(feed, order, folder=folder))
 
     def put(self, feed: Feed, rows: list[int], packed: Sequence[bytes | str], folder: str) -> None:
         count, nbytes = len(rows), sum(map(len, packed))
         chunk = Chunk(rows, [None] * count, [b""] * count, [None] * count, list(packed))
         work = Work(feed, None, self._pool.hold(chunk), rows, range(count), folder, count, nbytes)
-        self._enqueue(self.crews[Stage.PREPROCESS], work)
+        self._enqueue(self.groups[Stage.PREPROCESS], work)
 
-    def requeue(self, crew: Crew, work: Work) -> None:
-        if not work.is_unwanted_in(crew.stage):
-            crew.queues[work.priority].appendleft(work)
+    def requeue(self, group: WorkerGroup, work: Work) -> None:
+        if not work.is_unwanted_in(group.stage):
+            group.queues[work.priority].appendleft(work)
 
     def let_go(self, feed: Feed) -> None:
         """Drop what waits in the queues, if the feed no longer wants it."""
-        for crew in self.crews.values():
-            for queue in crew.queues.values():
-                wanted = [work for work in queue if not work.is_unwanted_in(crew.stage)]
+        for group in self.groups.values():
+            for queue in group.queues.values():
+                wanted = [work for work in queue if not work.is_unwanted_in(group.stage)]
                 queue.clear()
                 queue.extend(wanted)
         if feed.state is FeedState.CANCELLED:
             self.feeds.remove(feed)
 
     def chunk_records(self, in_hand: int = 0) -> int:
-        preprocess = self.crews[Stage.PREPROCESS]
-        costs = {stage: crew.cost for stage, crew in self.crews.items()}
+        preprocess = self.groups[Stage.PREPROCESS]
+        costs = {stage: group.cost for stage, group in self.groups.items()}
         del costs[Stage.INPUT]
         left = in_hand + sum(feed.expected for feed in self.feeds)
         left += sum(len(work.pick) for work in preprocess.queued())
-        inputs = self.crews[Stage.INPUT]
+        inputs = self.groups[Stage.INPUT]
         orders = (work.order for work in (*inputs.queued(), *inputs.under_way()))
         left += sum(order.block.count for order in orders if isinstance(order, Check))
         return chunk_records(costs, left, preprocess.slots, self._call_seconds)
 
-    def queue_fill(self, crew: Crew, priority: Priority = Priority.BULK) -> float:
-        if not (queue := crew.queues[priority]):
+    def queue_fill(self, group: WorkerGroup, priority: Priority = Priority.BULK) -> float:
+        if not (queue := group.queues[priority]):
             return 0.0
         items, nbytes = sum(work.items for work in queue), sum(work.nbytes for work in queue)
-        takers = 0 if crew.stage is Stage.PREPROCESS else crew.slots
-        return queue_fill(len(queue), items, nbytes, takers, self._memory_bytes)
+        slots = 0 if group.stage is Stage.PREPROCESS else group.slots
+        return queue_fill(len(queue), items, nbytes, slots, self._memory_bytes)
 
     def dispatch(self) -> None:
-        for crew in reversed(self.crews.values()):  # Later stages first, as that makes room.
-            while crew.has_queued and self._dispatch_one(crew):
+        for group in reversed(self.groups.values()):  # Later stages first, as that makes room.
+            while group.has_queued and self._dispatch_one(group):
                 pass
-            crew.is_blocked = self._is_blocked(crew, Priority.BULK)
-        if Stage.INFER in self.crews:
-            self._tell_consumers(self.crews[Stage.INFER])
+            group.is_blocked = self._is_blocked(group, Priority.BULK)
+        if Stage.INFER in self.groups:
+            self._tell_consumers(self.groups[Stage.INFER])
 
-    def processed(self, crew: Crew, work: Work, report: Processed) -> None:
+    def processed(self, group: WorkerGroup, work: Work, report: Processed) -> None:
         feed, passed = work.feed, report.passed
         count = work.order.block.count if isinstance(work.order, Check) else len(work.pick)
         if work.priority is not Priority.CALL:  # Their few records say nothing of the costs.
-            crew.meter.tasks += 1
-            crew.meter.records += count
-            crew.meter.task_seconds += report.seconds
-            if work.pick and not work.isolated and crew.stage is not Stage.INFER:
+            group.meter.tasks += 1
+            group.meter.records += count
+            group.meter.task_seconds += report.seconds
+            if work.pick and not work.isolated and group.stage is not Stage.INFER:
                 # Smaller chunks would only make crowded cores more crowded.
                 seconds = report.seconds - report.seconds_without_core
-                crew.cost = crew.cost.plus(count, seconds, passed.nbytes if passed else 0)
+                group.cost = group.cost.plus(count, seconds, passed.nbytes if passed else 0)
         if report.failed_before:
             feed.deliver(FailedBefore(report.failed_before))
         if report.joins:
@@ -115,12 +117,12 @@ class Flow:
         for how, rows in report.ended.items():
             feed.deliver(Ended(how, rows))
         if passed:
-            self._pass_on(crew, work, passed)
+            self._pass_on(group, work, passed)
 
-    def _pass_on(self, crew: Crew, work: Work, passed: Passed) -> None:
+    def _pass_on(self, group: WorkerGroup, work: Work, passed: Passed) -> None:
         feed, rows = work.feed, passed.rows
         # Dropped records alone need no model.
-        following = self._next.get(crew.stage) if passed.items else self.crews.get(Stage.WRITE)
+        following = self._next.get(group.stage) if passed.items else self.groups.get(Stage.WRITE)
         if following and (
             following.stage is not Stage.WRITE or isinstance(feed.destination, Store)
         ):
@@ -132,66 +134,66 @@ class Flow:
             chunk = self._pool.open(passed.parcel)
             feed.deliver(Lost(rows) if chunk is None else Returned(rows, chunk.values))
 
-    def _enqueue(self, crew: Crew, work: Work) -> None:
-        if not work.is_unwanted_in(crew.stage):
-            crew.queues[work.priority].append(work)
-            if crew.stage is Stage.PREPROCESS and work.priority is not Priority.BULK:
-                crew.spare = 1
+    def _enqueue(self, group: WorkerGroup, work: Work) -> None:
+        if not work.is_unwanted_in(group.stage):
+            group.queues[work.priority].append(work)
+            if group.stage is Stage.PREPROCESS and work.priority is not Priority.BULK:
+                group.spare = 1
 
-    def _dispatch_one(self, crew: Crew) -> bool:
-        following = self._next.get(crew.stage)
+    def _dispatch_one(self, group: WorkerGroup) -> bool:
+        following = self._next.get(group.stage)
         starved = not (following and following.has_queued)
-        for priority in crew.turns():
-            queue = crew.queues[priority]
-            writing = crew.stage is Stage.WRITE
+        for priority in group.turns():
+            queue = group.queues[priority]
+            writing = group.stage is Stage.WRITE
             work = next(
                 (w for w in queue if not writing or w.feed.state is not FeedState.HELD), None
             )
-            if work is None or self._is_blocked(crew, priority):
+            if work is None or self._is_blocked(group, priority):
                 continue
-            if worker := taker(crew, work, starved, self._memory_bytes):
+            if worker := choose_worker(group, work, starved, self._memory_bytes):
                 del queue[next(at for at, each in enumerate(queue) if each is work)]
-                crew.served(priority)
-                self._assign(worker, self._trimmed(crew, work))
+                group.served(priority)
+                self._assign(worker, self._trimmed(group, work))
                 return True
             if work.isolated:  # It needs a worker to run dry.
                 break
         return False
 
-    def _is_blocked(self, crew: Crew, priority: Priority) -> bool:
-        following = self._next.get(crew.stage)
+    def _is_blocked(self, group: WorkerGroup, priority: Priority) -> bool:
+        following = self._next.get(group.stage)
         if following is None:
             return False
-        if crew.stage is Stage.PREPROCESS and (write := self.crews.get(Stage.WRITE)):
+        if group.stage is Stage.PREPROCESS and (write := self.groups.get(Stage.WRITE)):
             # They go around the stages in between, whose queues would never fill.
             drops = sum(not work.items for work in write.queues[priority])
             if drops >= _MOST_CHUNKS_OF_DROPS + write.slots:
                 return True
-        if crew.stage is not Stage.INPUT:
+        if group.stage is not Stage.INPUT:
             return self.queue_fill(following, priority) >= 1
         # Blocks are large, so those on their way count too.
-        queue = crew.queues[priority]
-        coming = sum(isinstance(work.order, Check) for work in crew.under_way())
+        queue = group.queues[priority]
+        coming = sum(isinstance(work.order, Check) for work in group.under_way())
         checking = bool(queue) and isinstance(queue[0].order, Check)
-        return checking and len(following.queues[priority]) + coming >= 2 + crew.slots
+        return checking and len(following.queues[priority]) + coming >= 2 + group.slots
 
-    def _trimmed(self, crew: Crew, work: Work) -> Work:
+    def _trimmed(self, group: WorkerGroup, work: Work) -> Work:
         """The part of the work to do now."""
         replay = Replay(work.pick, work.isolated, work.singly, work.strikes)
-        if crew.stage is Stage.WRITE and (withdrawn := work.feed.withdrawn):
+        if group.stage is Stage.WRITE and (withdrawn := work.feed.withdrawn):
             pick = [at for at in work.pick if work.rows[at] not in withdrawn]
             return work.part(replay._replace(pick=pick)) if len(pick) < len(work.pick) else work
-        if crew.stage is not Stage.PREPROCESS or work.isolated:
+        if group.stage is not Stage.PREPROCESS or work.isolated:
             return work
         count = len(work.pick)
         if work.priority is Priority.CALL:
-            size = max(_FEWEST_CALLS_A_CHUNK, -(-count // crew.slots))
+            size = max(_FEWEST_CALLS_A_CHUNK, -(-count // group.slots))
         else:
             size = self.chunk_records(count)
         if size >= count:
             return work
         size = -(-count // -(-count // size))  # Even slices leave no crumb.
-        self.requeue(crew, work.part(replay._replace(pick=work.pick[size:])))
+        self.requeue(group, work.part(replay._replace(pick=work.pick[size:])))
         return work.part(replay._replace(pick=work.pick[:size]))
 
     def _assign(self, worker: Worker, work: Work) -> None:
@@ -201,19 +203,19 @@ class Flow:
         worker.tasks[task] = work
         worker.sent_items += work.items
         if work.order:
-            self._pool.send(worker.handle, Errand(task, work.order, work.singly))
+            self._pool.send(worker.handle, InputTask(task, work.order, work.singly))
             return
         manner = feed.destination, feed.priority, work.isolated, work.singly
         self._pool.send(
             worker.handle, Task(task, work.parcel, work.pick, work.folder, *manner, work.items)
         )
 
-    def _tell_consumers(self, infer: Crew) -> None:
+    def _tell_consumers(self, infer: WorkerGroup) -> None:
         queue = infer.queues[Priority.BULK]
         if not (holding := [each for each in infer.workers if each.tasks or each.draining]):
             return
-        earlier = [crew for crew in self.crews.values() if crew.stage in _BEFORE_INFER]
-        on_the_way = (work for crew in earlier for work in (*crew.queued(), *crew.under_way()))
+        earlier = [group for group in self.groups.values() if group.stage in _BEFORE_INFER]
+        on_the_way = (work for group in earlier for work in (*group.queued(), *group.under_way()))
         exhausted = not (
             queue
             or any(feed.expected for feed in self.feeds if feed.state is FeedState.OPEN)

@@ -6,8 +6,8 @@ from pipeline.core.errors import CannotFinish, StoppedEarly
 from pipeline.policy import blame
 from pipeline.protocol.messages import Cause, Died, Failure
 from pipeline.protocol.orders import Identify, Prepare, Read
-from pipeline.scheduler.crew import Work, Worker
 from pipeline.scheduler.flow import Flow
+from pipeline.scheduler.groups import Work, Worker
 from pipeline.scheduler.outcomes import Failed
 
 # What a death weighs where no record can be blamed: a kill may be anyone's, a hang is long.
@@ -22,7 +22,7 @@ MOST_DEATH_WEIGHT = 12
 
 
 def replay(flow: Flow, worker: Worker, death: Died) -> None:
-    crew = worker.crew
+    group = worker.group
     # A process that dies of its own doing outside any hook may have met a record all the same.
     unexplained = not death.running and death.cause in ("crashed", "memory")
     alone = death.alone and len(death.running) <= 1  # One call may hold records of several tasks.
@@ -30,15 +30,15 @@ def replay(flow: Flow, worker: Worker, death: Died) -> None:
         running = death.running.get(task, None if unexplained else [])
         if work.order:
             if again := _order_again(work, death, running, len(worker.tasks) == 1):
-                flow.requeue(crew, again)
+                flow.requeue(group, again)
             continue
         before = blame.Replay(work.pick, work.isolated, work.singly, work.strikes)
         replays, guilty = blame.after_death(before, running, death.cause, alone)
         for each in reversed(replays):
-            flow.requeue(crew, work.part(each))
+            flow.requeue(group, work.part(each))
         error = f"Its worker had to be replaced: {death.error}"
         if failures := [
-            Failure(work.rows[at], crew.stage, error, death.traceback) for at in guilty
+            Failure(work.rows[at], group.stage, error, death.traceback) for at in guilty
         ]:
             work.feed.deliver(Failed(failures))
     worker.tasks.clear()

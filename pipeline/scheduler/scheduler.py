@@ -16,9 +16,9 @@ from pipeline.protocol.messages import Destination, Event
 from pipeline.protocol.orders import Check, Refused
 from pipeline.protocol.stages import Priority, Stage, stages_of
 from pipeline.scheduler import figures, replays
-from pipeline.scheduler.crew import Crew, Worker, WorkerState
 from pipeline.scheduler.feed import Feed, FeedState
 from pipeline.scheduler.flow import Flow
+from pipeline.scheduler.groups import Worker, WorkerGroup, WorkerState
 from pipeline.scheduler.outcomes import Found, Lost, Reply
 from pipeline.scheduler.plan import make_plan
 from pipeline.scheduler.sizer import Sizer
@@ -49,19 +49,22 @@ class Scheduler:
         plan = make_plan(settings, pool.resources(needs_device), needs_device, info.serial_write)
         self.resources = plan.resources
         cores, memory = plan.resources.cores.value, plan.resources.memory.value
-        crews = [
-            Crew(stage, plan.slots_of(stage)) for stage in (Stage.INPUT, *stages_of(info.hooks))
+        groups = [
+            WorkerGroup(stage, plan.slots_of(stage))
+            for stage in (Stage.INPUT, *stages_of(info.hooks))
         ]
         if stores:
             slots = plan.slots_of(Stage.WRITE)
-            crews.append(Crew(Stage.WRITE, slots, info.custom_write, info.serial_write))
-        for crew in crews:
-            crew.reason = plan.slots[crew.stage].reason if crew.stage in plan.slots else crew.reason
-        self._flow = Flow(pool, crews, memory, settings.limits.call_seconds)
-        self._crews = self._flow.crews
-        self._staffing = Staffing(pool, self._crews, list(plan.devices), job, cores)
+            groups.append(WorkerGroup(Stage.WRITE, slots, info.custom_write, info.serial_write))
+        for group in groups:
+            group.reason = (
+                plan.slots[group.stage].reason if group.stage in plan.slots else group.reason
+            )
+        self._flow = Flow(pool, groups, memory, settings.limits.call_seconds)
+        self._groups = self._flow.groups
+        self._staffing = Staffing(pool, self._groups, list(plan.devices), job, cores)
         self._sizer = Sizer(
-            self._crews, settings.workers, cores, memory, pool.elastic, clock, idle_clock
+            self._groups, settings.workers, cores, memory, pool.elastic, clock, idle_clock
         )
         self._staffing.consumer_cores = self._sizer.consumer_cores
         self.waits = Waits(clock)
@@ -81,7 +84,7 @@ class Scheduler:
 
     @property
     def is_ready(self) -> bool:
-        return all(crew.active and not crew.is_starting for crew in self._crews.values())
+        return all(group.active and not group.is_starting for group in self._groups.values())
 
     @property
     def has_workers(self) -> bool:
@@ -100,7 +103,7 @@ class Scheduler:
         """`is_another`: than the workers that are there already have found by themselves."""
         self._staffing.model_revision = revision
         for worker in self._staffing.workers.values() if is_another else ():
-            if worker.crew.stage in (Stage.PREPROCESS, Stage.INFER):
+            if worker.group.stage in (Stage.PREPROCESS, Stage.INFER):
                 worker.move(WorkerState.RETIRING)
 
     def profile(self) -> None:
@@ -127,7 +130,7 @@ class Scheduler:
             feed.cancel()
         for worker in self._staffing.workers.values():
             self._staffing.stop(worker)
-            worker.crew.early_deaths = 0
+            worker.group.early_deaths = 0
 
     def advance(self) -> None:
         self._meter()
@@ -162,10 +165,10 @@ class Scheduler:
             case said.Usage():
                 self._usage(worker, event)
             case said.Sampled():
-                worker.crew.sampled = worker.crew.sampled.plus(event)
+                worker.group.sampled = worker.group.sampled.plus(event)
             case said.Ready():
                 worker.move(WorkerState.READY)
-                worker.crew.early_deaths = 0
+                worker.group.early_deaths = 0
                 self._advice = event.advice or self._advice
             case said.Waiting() | said.Resumed():
                 self.waits.heard(worker, event)
@@ -188,7 +191,7 @@ class Scheduler:
             return
         work = worker.tasks.pop(event.task)
         if isinstance(event, said.Processed):
-            self._flow.processed(worker.crew, work, event)
+            self._flow.processed(worker.group, work, event)
         elif isinstance(event, said.Vanished):
             worker.sent_items -= work.items
             work.feed.deliver(Lost([work.rows[at] for at in work.pick]))
@@ -199,20 +202,20 @@ class Scheduler:
             work.feed.deliver(Reply(work.order, event.answer))
 
     def _credit(self, worker: Worker, credit: said.Credit) -> None:
-        crew, busy = worker.crew, credit.busy_seconds - worker.credit.busy_seconds
+        group, busy = worker.group, credit.busy_seconds - worker.credit.busy_seconds
         if finished := credit.finished - worker.credit.finished:
-            crew.cost = crew.cost.plus(finished, busy, 0)
+            group.cost = group.cost.plus(finished, busy, 0)
             self._progress_at = self._clock()
-        crew.meter.busy += busy / crew.slots
+        group.meter.busy += busy / group.slots
         worker.credit = credit
 
     def _usage(self, worker: Worker, usage: said.Usage) -> None:
         if before := worker.usage.cpu_seconds:
-            worker.crew.meter.cpu_seconds += max(0.0, usage.cpu_seconds - before)
+            worker.group.meter.cpu_seconds += max(0.0, usage.cpu_seconds - before)
         worker.usage = usage
         if usage.bloated and worker.move(WorkerState.RETIRING):
             size = log.size(usage.memory_bytes)
-            log.say(f"Recycling a {worker.crew.stage} worker that has grown to {size}.")
+            log.say(f"Recycling a {worker.group.stage} worker that has grown to {size}.")
 
     def _fatal(self, worker: Worker, error: PipelineError) -> None:
         if not isinstance(error, StoppedEarly) or not self._flow.feeds:
@@ -222,18 +225,18 @@ class Scheduler:
         self._staffing.stop(worker)
 
     def _died(self, worker: Worker, death: said.Died) -> None:
-        crew = worker.crew
+        group = worker.group
         self._staffing.forget(worker)
         self.waits.forget(worker)
         if worker.state is WorkerState.STOPPED:
             return
         if worker.state is WorkerState.STARTING:
-            crew.early_deaths += replays.DEATH_WEIGHTS[death.cause]
-            if crew.early_deaths >= replays.MOST_DEATH_WEIGHT:
-                what = f"A {crew.stage} worker would not start"
+            group.early_deaths += replays.DEATH_WEIGHTS[death.cause]
+            if group.early_deaths >= replays.MOST_DEATH_WEIGHT:
+                what = f"A {group.stage} worker would not start"
                 what = "The model would not load" if worker.device else what
                 raise CannotFinish(f"{what}: {death.error}.\n{death.traceback}")
-        self._warn_once(f"replacing a worker in {crew.stage}: " + death.error.partition("\n")[0])
+        self._warn_once(f"replacing a worker in {group.stage}: " + death.error.partition("\n")[0])
         if worker.device and death.cause in ("hung", "memory"):
             self._staffing.timid = True  # The batch's size may have been the cause.
         replays.replay(self._flow, worker, death)
@@ -253,7 +256,7 @@ class Scheduler:
             instead = "" if self.devices else " The model runs on the CPU, which is far slower."
             log.warn(f"{label} IS NOT BEING USED: {reason}.{instead}")
         self._staffing.devices = self.devices or [CPU]
-        worker.crew.slots = len(self.devices)
+        worker.group.slots = len(self.devices)
 
     def _warn_once(self, text: str) -> None:
         if text not in self._notices:
@@ -263,14 +266,14 @@ class Scheduler:
     def _meter(self) -> None:
         now = self._clock()
         elapsed, self._metered_at = now - self._metered_at, now
-        for crew in self._crews.values():
-            figures.meter(crew, elapsed)
-        if Stage.INFER in self._crews and figures.is_loading(self._crews[Stage.INFER]):
+        for group in self._groups.values():
+            figures.meter(group, elapsed)
+        if Stage.INFER in self._groups and figures.is_loading(self._groups[Stage.INFER]):
             self._load_seconds += elapsed
 
     def _watch(self, now: float) -> None:
         self.waits.remind()
-        busy = [crew for crew in self._crews.values() if crew.has_work]
+        busy = [group for group in self._groups.values() if group.has_work]
         sizing = any(
             feed.priority is not Priority.CALL and feed.state is not FeedState.HELD
             for feed in self._flow.feeds
@@ -285,11 +288,11 @@ class Scheduler:
             self._siblings.append(device)
             log.say(f"Adding a consumer on {device.label}, which waits for the job's Python.")
             self.devices.append(device)
-            self._crews[Stage.INFER].slots = len(self.devices)
-            self._crews[Stage.INFER].reason = f"{device.label} waited for the job's Python"
+            self._groups[Stage.INFER].slots = len(self.devices)
+            self._groups[Stage.INFER].reason = f"{device.label} waited for the job's Python"
         if self._staffing.consumer_cores != self._sizer.consumer_cores:
             self._staffing.consumer_cores = cores = self._sizer.consumer_cores
-            for worker in self._crews[Stage.INFER].active:
+            for worker in self._groups[Stage.INFER].active:
                 self._pool.send(worker.handle, said.Cores(cores))
         if self.waits.reason or not busy:
             self._progress_at = now

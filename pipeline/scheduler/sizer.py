@@ -12,7 +12,7 @@ from pipeline.host.vitals import idle_seconds
 from pipeline.policy import sizing
 from pipeline.protocol.messages import Device
 from pipeline.protocol.stages import Stage
-from pipeline.scheduler.crew import Crew, Meter
+from pipeline.scheduler.groups import Meter, WorkerGroup
 
 _PERIOD_SECONDS = 0.4
 _LONGEST_PERIOD_SECONDS = 5.0
@@ -26,7 +26,7 @@ _MOST_THREADS = 256
 class Sizer:
     def __init__(
         self,
-        crews: dict[Stage, Crew],
+        groups: dict[Stage, WorkerGroup],
         chosen: WorkerSettings,
         cores: int,
         memory_bytes: int,
@@ -35,12 +35,12 @@ class Sizer:
         idle_clock: Callable[[], float] = idle_seconds,
     ) -> None:
         self._clock, self._idle_clock = clock, idle_clock
-        self._crews, self._chosen = crews, chosen
+        self._groups, self._chosen = groups, chosen
         self._cores, self._memory_bytes, self._elastic = cores, memory_bytes, elastic
-        self._sizes = {stage: sizing.Size(crew.slots) for stage, crew in crews.items()}
-        self._planned = {stage: crew.slots for stage, crew in crews.items()}
+        self._sizes = {stage: sizing.Size(group.slots) for stage, group in groups.items()}
+        self._planned = {stage: group.slots for stage, group in groups.items()}
         self.consumer_cores = (
-            max(1, cores // crews[Stage.INFER].slots) if Stage.INFER in crews else 1
+            max(1, cores // groups[Stage.INFER].slots) if Stage.INFER in groups else 1
         )
         self._has_lanes = False
         self._held_back: dict[Device, int] = {}  # For how many periods in a row.
@@ -49,28 +49,28 @@ class Sizer:
 
     def restart(self) -> None:
         """Forget the time since the last period, in which the load said nothing about sizes."""
-        self._marks = {stage: replace(crew.meter) for stage, crew in self._crews.items()}
-        self._cpu_marks = {stage: crew.meter.cpu_seconds for stage, crew in self._crews.items()}
+        self._marks = {stage: replace(group.meter) for stage, group in self._groups.items()}
+        self._cpu_marks = {stage: group.meter.cpu_seconds for stage, group in self._groups.items()}
         self._started, self._idle_mark = self._clock(), self._idle_clock()
         self._used_and_idle: deque[tuple[float, float]] = deque(maxlen=_PERIODS_OF_CROWDING)
 
     def review(self) -> None:
         if (elapsed := self._clock() - self._started) < _PERIOD_SECONDS:
             return
-        cpu = {stage: crew.meter.cpu_seconds for stage, crew in self._crews.items()}
+        cpu = {stage: group.meter.cpu_seconds for stage, group in self._groups.items()}
         used = {stage: (cpu[stage] - self._cpu_marks[stage]) / elapsed for stage in cpu}
         idle_now = self._idle_clock()
         idle = min((idle_now - self._idle_mark) / elapsed, self._cores - sum(used.values()))
         self._started, self._idle_mark, self._cpu_marks = self._clock(), idle_now, cpu
         self._used_and_idle.append((sum(used.values()), idle))
-        for stage, crew in self._crews.items():
+        for stage, group in self._groups.items():
             if stage is Stage.INFER:
-                self._review_consumers(crew, used, idle)
-                self._review_siblings(crew, used[stage], idle)
-            elif crew.workers and not crew.serial:
+                self._review_consumers(group, used, idle)
+                self._review_siblings(group, used[stage], idle)
+            elif group.workers and not group.serial:
                 self._review(
-                    crew,
-                    crew.meter.since(self._marks[stage]),
+                    group,
+                    group.meter.since(self._marks[stage]),
                     used[stage],
                     idle if self._elastic else 0,
                 )
@@ -83,81 +83,85 @@ class Sizer:
                 return device
         return None
 
-    def _review_siblings(self, crew: Crew, used: float, idle: float) -> None:
-        period, self._marks[crew.stage] = (
-            crew.meter.since(self._marks[crew.stage]),
-            replace(crew.meter),
+    def _review_siblings(self, group: WorkerGroup, used: float, idle: float) -> None:
+        period, self._marks[group.stage] = (
+            group.meter.since(self._marks[group.stage]),
+            replace(group.meter),
         )
-        is_settled = self._elastic and len(crew.workers) == crew.slots and not crew.is_starting
-        devices = [worker.device for worker in crew.workers]
+        is_settled = self._elastic and len(group.workers) == group.slots and not group.is_starting
+        devices = [worker.device for worker in group.workers]
         self._held_back = {
             device: self._held_back.get(device, 0) + 1
-            for device, credit in ((worker.device, worker.credit) for worker in crew.workers)
+            for device, credit in ((worker.device, worker.credit) for worker in group.workers)
             if device and is_settled and period.backlog > period.elapsed / 2
             if devices.count(device) < _MOST_CONSUMERS_A_GPU
             if sizing.needs_sibling(
-                used / crew.slots, idle, credit.device_load, credit.free_bytes, credit.held_bytes
+                used / group.slots, idle, credit.device_load, credit.free_bytes, credit.held_bytes
             )
         }
 
-    def _review_consumers(self, crew: Crew, used: dict[Stage, float], idle: float) -> None:
+    def _review_consumers(self, group: WorkerGroup, used: dict[Stage, float], idle: float) -> None:
         ours = sum(used.values())
         others = ours - used[Stage.INFER]
-        self._has_lanes |= any(worker.credit.streams > 1 for worker in crew.workers)
+        self._has_lanes |= any(worker.credit.streams > 1 for worker in group.workers)
         if self._elastic and not self._has_lanes:
             # One wide call is as slow as its slowest thread, so it also yields to other programs.
             others += min(self._cores - ours - idle, (self._cores - others) / 2)
         self._beside_infer += (others - self._beside_infer) / 4
         self.consumer_cores = sizing.consumer_cores(
-            self._cores, self._beside_infer, crew.slots, self.consumer_cores
+            self._cores, self._beside_infer, group.slots, self.consumer_cores
         )
 
-    def _review(self, crew: Crew, period: Meter, used: float, idle: float) -> None:
-        affordable = self._affordable(crew)
-        if crew.threaded and self._elastic:
-            before = crew.processes
-            crew.thread_processes = sizing.thread_processes(before, used, idle, affordable)
-            if crew.processes > before:  # What more threads could not do, they now may.
-                self._sizes[crew.stage] = sizing.afresh(self._sizes[crew.stage], crew.slots)
-                self._marks[crew.stage] = replace(crew.meter)
+    def _review(self, group: WorkerGroup, period: Meter, used: float, idle: float) -> None:
+        affordable = self._affordable(group)
+        if group.threaded and self._elastic:
+            before = group.processes
+            group.thread_processes = sizing.thread_processes(before, used, idle, affordable)
+            if group.processes > before:  # What more threads could not do, they now may.
+                self._sizes[group.stage] = sizing.afresh(self._sizes[group.stage], group.slots)
+                self._marks[group.stage] = replace(group.meter)
                 return
-        starting = crew.is_starting
-        telling = period.tasks >= crew.slots or (
+        starting = group.is_starting
+        telling = period.tasks >= group.slots or (
             period.elapsed > _LONGEST_PERIOD_SECONDS and period.tasks
         )
         if starting or telling:
-            self._marks[crew.stage] = replace(crew.meter)
-        if starting or not telling or isinstance(getattr(self._chosen, crew.stage, None), int):
+            self._marks[group.stage] = replace(group.meter)
+        if starting or not telling or isinstance(getattr(self._chosen, group.stage, None), int):
             return
         busy = period.busy / period.elapsed
-        rate = busy * crew.slots * period.records / max(period.task_seconds, 1e-9)
+        rate = busy * group.slots * period.records / max(period.task_seconds, 1e-9)
         # Threads that queue for a core look busy, and more of them would only hold more chunks.
         used_lately, idle_lately = map(statistics.fmean, zip(*self._used_and_idle, strict=True))
-        crowded = sizing.is_short_of_cores(self._cores, used_lately, idle_lately, crew.bulk)
-        queueing = crew.threaded and self._elastic and crowded
+        crowded = sizing.is_short_of_cores(self._cores, used_lately, idle_lately, group.bulk)
+        queueing = group.threaded and self._elastic and crowded
         backlog = 0 if queueing else period.backlog / period.elapsed
         load = sizing.Load(busy, backlog, rate)
-        size = replace(self._sizes[crew.stage], slots=crew.slots)
-        resized = sizing.resize(size, load, bounds := self._bounds(crew, used, idle, affordable))
+        size = replace(self._sizes[group.stage], slots=group.slots)
+        resized = sizing.resize(size, load, bounds := self._bounds(group, used, idle, affordable))
         if resized.slots != size.slots:
-            crew.reason = sizing.reason(size, resized, bounds)
-        self._sizes[crew.stage], crew.slots = resized, resized.slots
+            group.reason = sizing.reason(size, resized, bounds)
+        self._sizes[group.stage], group.slots = resized, resized.slots
 
-    def _bounds(self, crew: Crew, used: float, idle: float, affordable: int) -> sizing.Bounds:
-        planned, stride = self._planned[crew.stage], sizing.stride(used, idle)
-        if crew.threaded:
+    def _bounds(
+        self, group: WorkerGroup, used: float, idle: float, affordable: int
+    ) -> sizing.Bounds:
+        planned, stride = self._planned[group.stage], sizing.stride(used, idle)
+        if group.threaded:
             ceiling = min(_MOST_THREADS, sizing.MOST_THREADS * affordable)
             return sizing.Bounds(_FEWEST_THREADS, ceiling, planned, stride)
         if not self._elastic:
             return sizing.Bounds(planned, planned, planned)
-        ceiling = sizing.process_ceiling(crew.slots, self._cores, used, idle, affordable)
+        ceiling = sizing.process_ceiling(group.slots, self._cores, used, idle, affordable)
         # On full cores, a process for each is slow but in nobody's way.
-        usual = planned if ceiling <= crew.slots else min(planned, 2)
+        usual = planned if ceiling <= group.slots else min(planned, 2)
         return sizing.Bounds(1, ceiling, usual, stride)
 
-    def _affordable(self, crew: Crew) -> int:
+    def _affordable(self, group: WorkerGroup) -> int:
         """How many of this stage's processes the memory limit has room for."""
-        total = sum(each.usage.memory_bytes for one in self._crews.values() for each in one.workers)
-        sizes = sorted(worker.usage.memory_bytes for worker in crew.workers)
+        total = sum(
+            each.usage.memory_bytes for one in self._groups.values() for each in one.workers
+        )
+        sizes = sorted(worker.usage.memory_bytes for worker in group.workers)
         typical = max(sizes[(len(sizes) - 1) // 2], 16 * 2**20)
         return max(1, len(sizes) + int((0.7 * self._memory_bytes - total) // typical))

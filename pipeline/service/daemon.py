@@ -1,4 +1,4 @@
-"""The daemon: keeps the workers and the model warm for a duty, and answers signals and systemd."""
+"""The daemon: keeps the workers and the model warm, and answers signals and systemd."""
 
 import contextlib
 import signal
@@ -17,8 +17,8 @@ from pipeline.runs.report import shown
 from pipeline.runs.session import Session
 from pipeline.runs.sources.base import Place
 from pipeline.service.calls.desk import Desk
-from pipeline.service.duty import WIND_DOWN_SECONDS, Duty
 from pipeline.service.notify import Notifier
+from pipeline.service.workload import WIND_DOWN_SECONDS, Workload
 from pipeline.state import spool
 from pipeline.state.doorbell import Doorbell
 from pipeline.state.folder import StateFolder, explaining_disks
@@ -28,7 +28,7 @@ from pipeline.state.presence import Presence, target_of
 if TYPE_CHECKING:
     from pipeline.service.metrics import Metrics
 
-_IDLE_SECONDS = 2.0  # A ring can be lost, so the duty has a look this often.
+_IDLE_SECONDS = 2.0  # A ring can be lost, so the workload has a look this often.
 
 
 class _Stopped(BaseException):
@@ -38,8 +38,8 @@ class _Stopped(BaseException):
 class Daemon:
     """It owns the loop and the session. A reload imports beside the work, and then takes over."""
 
-    def __init__(self, flags: Flags, duty: Duty) -> None:
-        self._flags, self._duty = flags, duty
+    def __init__(self, flags: Flags, workload: Workload) -> None:
+        self._flags, self._workload = flags, workload
         self._loop, self._notifier = Loop(), Notifier()
         self._stop_signal = 0
         self._reload_asked = self._is_switching = False
@@ -79,7 +79,7 @@ class Daemon:
             with contextlib.ExitStack() as undo:
                 undo.callback(self._session.close)
                 self._presence = Presence(
-                    self._state, settings, self._session.info, self._duty.kind
+                    self._state, settings, self._session.info, self._workload.kind
                 )
                 undo.pop_all()
             stack.callback(self._close)
@@ -134,7 +134,7 @@ class Daemon:
         settings = load_settings(self._flags)
         if settings.mongo.uri is None:
             raise UsageError(
-                f"The {self._duty.kind} needs mongo.uri. Give your server's URI, or set it to "
+                f"The {self._workload.kind} needs mongo.uri. Give your server's URI, or set it to "
                 '"private" to keep the results in the state folder.'
             )
         if settings.daemon.address and not settings.daemon.token:
@@ -188,7 +188,7 @@ class Daemon:
                 if next(self._setting_up, None) is None:
                     self._setting_up = None
             else:
-                yield from self._duty.work(self)
+                yield from self._workload.work(self)
         while self._owes_calls():
             yield SOON
 
@@ -259,10 +259,10 @@ class Daemon:
     def _switch_to(self, new: Session) -> Steps[None]:
         old, presence, desk = self._session, self._presence, self._desk
         assert desk is not None
-        owed, dismissed, self._is_switching = self._duty.owed(self.place), False, True
+        owed, dismissed, self._is_switching = self._workload.owed(self.place), False, True
         try:
             if target_of(new.settings, new.info) != presence.target:
-                presence = Presence(self._state, new.settings, new.info, self._duty.kind)
+                presence = Presence(self._state, new.settings, new.info, self._workload.kind)
             self._serve_metrics(new.settings)
             dismissed = True
             desk.serve(None)

@@ -1,4 +1,4 @@
-"""The daemon's duty: it works through submissions in order."""
+"""The daemon's workload: it works through submissions in order."""
 
 import contextlib
 import os
@@ -12,7 +12,7 @@ from pipeline.host.loop import SOON, Steps
 from pipeline.runs.run import Run
 from pipeline.runs.sources import source_for
 from pipeline.runs.sources.base import Place
-from pipeline.service.duty import WIND_DOWN_SECONDS, Service
+from pipeline.service.workload import WIND_DOWN_SECONDS, ServiceHost
 from pipeline.state import spool
 from pipeline.state.ledger import Entry, Ledger
 from pipeline.state.presence import Presence, present
@@ -28,7 +28,7 @@ class Submissions:
     def __init__(self) -> None:
         self._sweep_at = 0.0
 
-    def work(self, service: Service) -> Steps[None]:
+    def work(self, service: ServiceHost) -> Steps[None]:
         session, ledger, presence = service.place
         if time.monotonic() > self._sweep_at:
             keep_days = session.settings.daemon.keep_days
@@ -51,7 +51,7 @@ class Submissions:
         return list(backlog(place.ledger, place.presence))
 
 
-def work_on(service: Service, entry: Entry) -> Steps[None]:
+def work_on(service: ServiceHost, entry: Entry) -> Steps[None]:
     session, ledger, _ = service.place
     names = entry.request.names
     what = ", ".join(names[:3]) + f" and {len(names) - 3:,} more" * (len(names) > 3)
@@ -87,7 +87,7 @@ def work_on(service: Service, entry: Entry) -> Steps[None]:
     run.clean_up()
 
 
-def follow(service: Service, run: Run, label: str) -> Steps[None]:
+def follow(service: ServiceHost, run: Run, label: str) -> Steps[None]:
     """Until it ends, or must give way to a stop, a reload or its cancellation."""
     session, ledger, _ = service.place
     deadline, polled_at, acquitted, id = None, 0.0, False, run.entry.id

@@ -8,7 +8,16 @@ from msgspec.structs import replace
 
 from pipeline.host.loop import SOON, Steps
 from pipeline.protocol.messages import Store
-from pipeline.protocol.orders import Check, Fetch, Fetched, Heard, Listen, Query, Standing, Survey
+from pipeline.protocol.orders import (
+    Check,
+    Fetch,
+    Fetched,
+    Listen,
+    Query,
+    Standing,
+    StreamEvents,
+    Survey,
+)
 from pipeline.protocol.stages import Priority
 from pipeline.runs.sources.base import Place
 from pipeline.runs.tracker import Tracker
@@ -43,7 +52,7 @@ class Changes:
         self.feed = place.session.scheduler.open(Priority.CHANGE, destination)
         self._row = 0
 
-    def listening(self) -> Steps[Heard]:
+    def listening(self) -> Steps[StreamEvents]:
         """Returns the answer that says why the stream cannot go on."""
         token, scheduler = self.backlog.token, self._place.session.scheduler
         with contextlib.ExitStack() as stack:
@@ -55,7 +64,7 @@ class Changes:
                 while not (outcomes := feed.take()):
                     yield _QUIET_SECONDS
                 [reply] = outcomes
-                assert isinstance(reply, Reply) and isinstance(reply.answer, Heard)
+                assert isinstance(reply, Reply) and isinstance(reply.answer, StreamEvents)
                 if (heard := reply.answer).lost:
                     return heard
                 token = heard.token

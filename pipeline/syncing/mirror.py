@@ -11,14 +11,14 @@ from pipeline.core.errors import StoppedEarly, UsageError
 from pipeline.host.loop import SOON, Steps, beside
 from pipeline.host.watching import Watcher
 from pipeline.inputs.patterns import Pattern
-from pipeline.protocol.orders import Heard, Identity, Look, Query, Standing, Survey
+from pipeline.protocol.orders import Identity, Look, Query, Standing, StreamEvents, Survey
 from pipeline.runs.enrolment import enrolled
 from pipeline.runs.failures import Failures
 from pipeline.runs.run import ROWS_A_PASS
 from pipeline.runs.sources.collection import inspected, query_for
 from pipeline.runs.tracker import Tracker
-from pipeline.service.duty import WIND_DOWN_SECONDS, Service
 from pipeline.service.submissions import work_on
+from pipeline.service.workload import WIND_DOWN_SECONDS, ServiceHost
 from pipeline.state.doorbell import ring
 from pipeline.state.ledger import Entry
 from pipeline.syncing.bookmark import Bookmark
@@ -35,7 +35,7 @@ _REFUSAL_SECONDS = 600  # Until a stream that the server refused is asked for ag
 class Mirror:
     """A round is one stream's life, or one rescan. Nothing of a round is under way in the next."""
 
-    def __init__(self, service: Service, entry: Entry, is_proven: bool) -> None:
+    def __init__(self, service: ServiceHost, entry: Entry, is_proven: bool) -> None:
         self._service, self._place, self._entry = service, service.place, entry
         session, ledger, presence = service.place
         self._settings = settings = session.settings
@@ -128,7 +128,7 @@ class Mirror:
         except (UsageError, StoppedEarly) as error:
             if not self._passes.is_proven:
                 raise
-            end = Heard([], None, 0, str(error).rstrip("."))
+            end = StreamEvents([], None, 0, str(error).rstrip("."))
         finally:
             changes.feed.wind_down()
         if end:

@@ -12,9 +12,9 @@ from pipeline.inputs.sources import sources_for
 from pipeline.protocol.stages import Stage
 from pipeline.runs.run import Run
 from pipeline.runs.sources import source_for
-from pipeline.runs.sources.base import Source
-from pipeline.service.duty import Service
+from pipeline.runs.sources.base import RecordSource
 from pipeline.service.submissions import follow
+from pipeline.service.workload import ServiceHost
 from pipeline.state.ledger import Entry
 from pipeline.syncing.holds import Holds
 from pipeline.syncing.shared_pass import SharedCollection
@@ -24,7 +24,12 @@ from pipeline.syncing.sweeping import Sweeper
 
 class Passes:
     def __init__(
-        self, service: Service, entry: Entry, state: SyncState, sweeper: Sweeper, is_proven: bool
+        self,
+        service: ServiceHost,
+        entry: Entry,
+        state: SyncState,
+        sweeper: Sweeper,
+        is_proven: bool,
     ) -> None:
         self._service, self._place, self._entry = service, service.place, entry
         self._state, self._sweeper = state, sweeper
@@ -78,7 +83,7 @@ class Passes:
         self._said, self.is_proven = set(remarks), True
         return self.run
 
-    def _source(self, entry: Entry, holds: Holds | None) -> Source:
+    def _source(self, entry: Entry, holds: Holds | None) -> RecordSource:
         source = source_for(self._place, entry.request)
         if holds and source.query:
             source = SharedCollection(self._place, entry.request, source.query, holds)

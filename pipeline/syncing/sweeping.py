@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from pipeline.host.loop import Steps
 from pipeline.protocol.orders import Block, NoteJudgement, Query, Standing, Sweep, Swept
 from pipeline.runs.origins import made_unmarked_results
-from pipeline.runs.sources.base import Source
+from pipeline.runs.sources.base import RecordSource
 from pipeline.syncing import removal
 
 
@@ -21,7 +21,9 @@ class Sweeper:
         self.withheld = ""
         self.is_refused = self.owes_removals = False
 
-    def judge(self, source: Source, records: Query | list[Block], first_row: int) -> Steps[None]:
+    def judge(
+        self, source: RecordSource, records: Query | list[Block], first_row: int
+    ) -> Steps[None]:
         (session, ledger, presence), standing = source.place, source.standing
         self.withheld, self.is_refused, self.owes_removals = "", False, False
         scratch, are_files = str(presence.scratch), bool(source.request.input.files)
@@ -49,7 +51,7 @@ class Sweeper:
         if self._on_judged:
             self._on_judged(source.standing, is_refused)
 
-    def leftovers(self, source: Source, gap: str) -> list[Block]:
+    def leftovers(self, source: RecordSource, gap: str) -> list[Block]:
         session, swept = source.place.session, self._swept
         own, results, gone, is_refused = self._judgement
         if gap:
@@ -76,7 +78,7 @@ class Sweeper:
         return []
 
 
-def _refusal(source: Source, gone: int, results: int) -> str:
+def _refusal(source: RecordSource, gone: int, results: int) -> str:
     most = source.place.session.settings.sync.max_removed_fraction
     advice = "If the source is still being filled, wait for that."
     if source.standing.is_filter_changed:

@@ -12,7 +12,7 @@ from pipeline.inputs.duplicates import replaced_in
 from pipeline.mongo import progress
 from pipeline.mongo.bulk import Bulk
 from pipeline.mongo.extended_json import as_json
-from pipeline.protocol.messages import Ending, Errand, Failure, Passed, Processed
+from pipeline.protocol.messages import Ending, Failure, InputTask, Passed, Processed
 from pipeline.protocol.orders import Check
 from pipeline.protocol.stages import Stage
 from pipeline.records.chunk import Chunk, Parts, compact
@@ -34,7 +34,7 @@ class Checker:
     def __init__(self, context: Context, database: Database) -> None:
         self._context, self._database, self._info = context, database, context.info
 
-    def check(self, order: Check, errand: Errand) -> Processed:
+    def check(self, order: Check, input_task: InputTask) -> Processed:
         block, index = order.block, staging.load_index(order.block)
         fingerprints = mixed(order.survey.generation + self._info.hidden_state, index.fingerprints)
         places = list(range(block.count))
@@ -74,10 +74,10 @@ class Checker:
             records = [Parts()] * block.count if block.gone else staging.load_records(block).records
             whole = len(chunk.values) == block.count
             chunk.values = records if whole else [records[at] for at in chunk.values]
-            payload = arena.put(self._context.arena, errand.slab, chunk)
+            payload = arena.put(self._context.arena, input_task.slab, chunk)
             items = 0 if block.gone else len(chunk.rows)
             passed = Passed(payload, compact(chunk.rows), items, payload.nbytes)
-        return Processed(errand.id, passed, ended, failures, failed_before)
+        return Processed(input_task.id, passed, ended, failures, failed_before)
 
     def _renew_failures(
         self, order: Check, index: staging.Index, chunk: Chunk
@@ -131,7 +131,7 @@ class Checker:
             chunk.stored = [each[0] for each in known]
             return [each[1] for each in known], [each[2] for each in known]
 
-        def find(fingerprints: list[bytes]) -> progress.Found:
+        def find(fingerprints: list[bytes]) -> progress.Comparison:
             return database.with_retries(
                 lambda: progress.find(
                     database.own, info, survey, chunk.keys, fingerprints, order.standing.revisions

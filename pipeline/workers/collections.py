@@ -35,7 +35,7 @@ class Collections:
     def inspect(self, order: orders.Inspect) -> orders.Inspected:
         return self._retrying(lambda: reading.inspect(self._database.own, order))
 
-    def listen(self, order: orders.Listen) -> orders.Heard:
+    def listen(self, order: orders.Listen) -> orders.StreamEvents:
         stream = self._streams.pop() if self._streams else Stream(self._expected)
         heard = self._retrying(lambda: stream.listen(self._database.own, order))
         self._streams.append(stream)

@@ -20,8 +20,8 @@ from pipeline.mongo.client import as_fatal
 from pipeline.policy.sizing import MOST_THREADS
 from pipeline.protocol.messages import (
     Answered,
-    Errand,
     Fatal,
+    InputTask,
     Instruction,
     Notice,
     Poisoned,
@@ -95,7 +95,7 @@ class Handler:
         self._threads = ThreadPoolExecutor(MOST_THREADS)
 
     def accept(self, message: Instruction) -> None:
-        assert isinstance(message, Task | Errand)
+        assert isinstance(message, Task | InputTask)
         if self.threaded:
             self._threads.submit(self._answer, message)
         else:
@@ -104,10 +104,10 @@ class Handler:
     def handle(self, task: Task) -> Processed:
         raise NotImplementedError
 
-    def carry_out(self, errand: Errand) -> Processed | Answered:
+    def carry_out(self, input_task: InputTask) -> Processed | Answered:
         raise NotImplementedError
 
-    def _answer(self, task: Task | Errand) -> None:
+    def _answer(self, task: Task | InputTask) -> None:
         with self.context.fatal_errors():
             started, waited = time.monotonic(), seconds_kept_waiting()
             report = self.handle(task) if isinstance(task, Task) else self.carry_out(task)

@@ -17,7 +17,7 @@ from pipeline.definition.batched.joiner import sort_out
 from pipeline.mongo.client import as_fatal
 from pipeline.policy.batching import Batch, Entry
 from pipeline.policy.blame import split
-from pipeline.policy.turns import Turns
+from pipeline.policy.turns import PriorityWindows
 from pipeline.protocol.messages import Cores, Credit, Drain, Instruction, Poisoned, Task
 from pipeline.protocol.stages import Priority
 from pipeline.records.columns import as_tensors, checked_columns, has_spared_a_copy
@@ -70,7 +70,7 @@ class Infer(Handler):
         self._arrivals: queue.SimpleQueue[Task] = queue.SimpleQueue()
 
         self._changed = threading.Condition()  # Guards all that follows, and the pace.
-        self._turns = Turns()
+        self._turns = PriorityWindows()
         self._first: deque[Turn] = deque()  # Retries, and batches that must run alone.
         self._lanes = self._running = self._received = self._held = self._finished = 0
         self._draining = self._exclusive = False
@@ -356,7 +356,7 @@ class Infer(Handler):
         while self._lanes < pace.lanes:
             self.context.start_thread(partial(self._lane, self._lanes))
             self._lanes += 1
-        wanted = max(0, pace.appetite - self._held)
+        wanted = max(0, pace.items_to_hold - self._held)
         credit = last.items - (self._received - last.received)
         due = now - self._reported_at > _REPORT_SECONDS
         if due:

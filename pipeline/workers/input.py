@@ -20,7 +20,7 @@ from pipeline.inputs.records import Numbered
 from pipeline.mongo import progress
 from pipeline.mongo.client import as_fatal
 from pipeline.protocol import orders
-from pipeline.protocol.messages import Answered, Errand, Processed, Staged
+from pipeline.protocol.messages import Answered, InputTask, Processed, Staged
 from pipeline.protocol.orders import Answer, Block, Question, Survey
 from pipeline.records.codec import decode_record
 from pipeline.state.folder import StateFolder
@@ -41,26 +41,26 @@ class Input(Handler):
         self._collections = Collections(context, self._database)
         self._sweeping = Sweeping(context, self._database, self._collections)
 
-    def carry_out(self, errand: Errand) -> Processed | Answered:
-        if isinstance(errand.order, orders.Check):
-            return self._checker.check(errand.order, errand)
+    def carry_out(self, input_task: InputTask) -> Processed | Answered:
+        if isinstance(input_task.order, orders.Check):
+            return self._checker.check(input_task.order, input_task)
         try:
-            return Answered(errand.id, self._answer_to(errand.order, errand))
+            return Answered(input_task.id, self._answer_to(input_task.order, input_task))
         except UsageError as error:  # It ends this input, not the workers.
-            return Answered(errand.id, orders.Refused(error))
+            return Answered(input_task.id, orders.Refused(error))
 
-    def _answer_to(self, question: Question, errand: Errand) -> Answer:
+    def _answer_to(self, question: Question, input_task: InputTask) -> Answer:
         match question:
             case orders.Prepare():
-                return self._prepare(question, errand)
+                return self._prepare(question, input_task)
             case orders.Read():
-                return self._read(question, errand)
+                return self._read(question, input_task)
             case orders.Walk():
-                return self._walk(question, errand)
+                return self._walk(question, input_task)
             case orders.Copy():
                 records = self._collections.records(question.query)
                 files = [(question.query.collection, os.getcwd(), records)]
-                return self._stage(files, question.scratch, errand, question.limit)
+                return self._stage(files, question.scratch, input_task, question.limit)
             case orders.Inspect():
                 return self._collections.inspect(question)
             case orders.Fetch():
@@ -68,23 +68,23 @@ class Input(Handler):
             case orders.Listen():
                 return self._collections.listen(question)
             case orders.Sweep():
-                return self._sweeping.sweep(question, f"{question.scratch}/gone-{errand.id}")
+                return self._sweeping.sweep(question, f"{question.scratch}/gone-{input_task.id}")
             case orders.Enroll() | orders.NoteJudgement() | orders.NoteComplete() | orders.Look():
                 return self._database.with_retries(lambda: self._from_catalog(question))
             case orders.Recall():
-                return self._recall(question, errand)
+                return self._recall(question, input_task)
             case orders.Identify():
-                return self._identify(question, errand)
+                return self._identify(question, input_task)
             case orders.Deduplicate():
                 return orders.Replaced(mark_duplicates(question.blocks, question.begun))
             case _:
                 assert_never(question)
 
-    def _prepare(self, order: orders.Prepare, errand: Errand) -> Survey:
+    def _prepare(self, order: orders.Prepare, input_task: InputTask) -> Survey:
         database = self._database
 
         def set_up() -> None:
-            self.context.board.slot.show([mark(errand.id)])
+            self.context.board.slot.show([mark(input_task.id)])
             self.job.setup_db(database.for_hooks)
 
         if order.setup and "setup_db" in self.info.hooks:
@@ -120,15 +120,15 @@ class Input(Handler):
                 enrolling.note_complete(db, info)
         return orders.Noted()
 
-    def _read(self, order: orders.Read, errand: Errand) -> orders.ReadThrough:
+    def _read(self, order: orders.Read, input_task: InputTask) -> orders.ReadThrough:
         limit, notice = self.context.settings.limits.record_bytes, self.context.notice
         files = (
             (source.name, source.folder, read_records(source, order.settings, limit, notice))
             for source in order.sources
         )
-        return self._stage(files, order.scratch, errand, order.limit)
+        return self._stage(files, order.scratch, input_task, order.limit)
 
-    def _walk(self, order: orders.Walk, errand: Errand) -> orders.ReadThrough:
+    def _walk(self, order: orders.Walk, input_task: InputTask) -> orders.ReadThrough:
         from pipeline.inputs.folders import Folder
 
         settings = self.context.settings
@@ -137,27 +137,27 @@ class Input(Handler):
         folder = Folder(order, settings.state_dir, hashes, settings.limits.record_bytes)
         with contextlib.closing(folder.records()) as records:
             files = ((name, order.folder, [(0, record)]) for name, record in records)
-            self._stage(files, order.scratch, errand, order.limit)
+            self._stage(files, order.scratch, input_task, order.limit)
         return orders.ReadThrough(folder.gap)
 
-    def _recall(self, order: orders.Recall, errand: Errand) -> orders.ReadThrough:
+    def _recall(self, order: orders.Recall, input_task: InputTask) -> orders.ReadThrough:
         with open_ledger(self.context) as ledger:
             records = (
                 (each.file, os.fsdecode(each.folder), [(each.line, decode_record(each.record))])
                 for each in ledger.failures(order.run, order.target)
                 if each.record is not None
             )
-            return self._stage(records, order.scratch, errand)
+            return self._stage(records, order.scratch, input_task)
 
     def _stage(
         self,
         files: Iterable[tuple[str, str, Iterable[Numbered]]],
         scratch: str,
-        errand: Errand,
+        input_task: InputTask,
         limit: int | None = None,
     ) -> orders.ReadThrough:
-        send, file = self.context.channel.send, Path(scratch, f"records-{errand.id}")
-        stager = staging.Stager(file, lambda block: send(Staged(errand.id, block)))
+        send, file = self.context.channel.send, Path(scratch, f"records-{input_task.id}")
+        stager = staging.Stager(file, lambda block: send(Staged(input_task.id, block)))
         for name, folder, records in files:
             stager.add(name, folder, islice(records, limit and limit - stager.count))
             if stager.count == limit:
@@ -165,14 +165,14 @@ class Input(Handler):
         stager.finish()
         return orders.ReadThrough()
 
-    def _identify(self, order: orders.Identify, errand: Errand) -> Block:
+    def _identify(self, order: orders.Identify, input_task: InputTask) -> Block:
         block, limit = order.block, self.context.settings.limits.record_bytes
         records, slot = staging.load_records(block).records, self.context.board.slot
 
         def show(at: int) -> None:
-            slot.show_one(mark(errand.id, at))
+            slot.show_one(mark(input_task.id, at))
 
-        if errand.singly:
+        if input_task.singly:
             index = one_by_one(records, self.info, limit, order.broken, show)
         else:
             index = index_of(records, self.info, limit)

@@ -1,4 +1,4 @@
-"""A consumer's running account: batch size, streams and appetite. The policies decide."""
+"""A consumer's account of its batch size, streams and read-ahead. The policies decide."""
 
 from collections import deque
 from statistics import fmean
@@ -71,8 +71,8 @@ class Pace:
         return min(span, max(round(items), _LEAN_SPAN)) if self._role.info.lean else span
 
     @property
-    def appetite(self) -> int:
-        return batching.appetite(self._planned_items, self.span, self.lanes, self._rate)
+    def items_to_hold(self) -> int:
+        return batching.items_to_hold(self._planned_items, self.span, self.lanes, self._rate)
 
     @property
     def choices(self) -> list[Choice]:

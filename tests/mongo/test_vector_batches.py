@@ -3,7 +3,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline.mongo.values import Encoder
+from pipeline.mongo.values import BsonEncoder
 from pipeline.mongo.vector_batches import VectorBatch
 
 IDS = st.integers(-(2**40), 2**40) | st.text("aé") | st.binary() | st.builds(dict, key=st.text("b"))
@@ -30,7 +30,7 @@ def test_cutting_numbers_out_gives_what_decoding_would_and_hides_no_oddity(rows,
         for key, row, fp in rows
     ]
     ODDITIES[oddity](documents[odd])
-    data = b"".join(map(Encoder("binary").encode, documents))
+    data = b"".join(map(BsonEncoder("binary").encode, documents))
     batch = VectorBatch(data, "v", 3, bson.DEFAULT_CODEC_OPTIONS)
     np.testing.assert_array_equal(batch.rows, [each.get("v", [np.nan] * 3) for each in documents])
     assert [batch.document(row)["_id"] for row in range(len(rows))] == [key for key, _, _ in rows]

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pipeline.policy.batching import Window, appetite, sorting_span
+from pipeline.policy.batching import Window, items_to_hold, sorting_span
 
 LENGTHS = st.lists(st.integers(1, 200), min_size=1, max_size=30)
 TAKES = st.tuples(st.integers(1, 600), st.integers(1, 50), st.booleans())
@@ -76,7 +76,7 @@ def test_no_item_waits_forever_behind_a_stream_of_longer_ones(seed, span, budget
 def test_a_consumer_asks_for_enough_to_fill_every_lane(batch_items, rate, mixed, lanes):
     span = sorting_span(batch_items, rate, mixed)
     assert round(batch_items) <= span <= 48 * batch_items + 1
-    assert appetite(batch_items, span, lanes, rate) >= span + lanes * batch_items
+    assert items_to_hold(batch_items, span, lanes, rate) >= span + lanes * batch_items
 
 
 @pytest.mark.parametrize(("size", "cut"), [(41, [32, 9, 32, 9]), (5, [10])])

@@ -3,9 +3,9 @@ from types import SimpleNamespace
 from pipeline.policy.chunking import Cost, chunk_records
 from pipeline.protocol.messages import Return
 from pipeline.protocol.stages import Priority, Stage
-from pipeline.scheduler.crew import Crew, Work
 from pipeline.scheduler.feed import Feed
 from pipeline.scheduler.flow import Flow
+from pipeline.scheduler.groups import Work, WorkerGroup
 
 
 def test_chunks_start_small_and_are_bounded_by_time_and_bytes():
@@ -19,11 +19,11 @@ def test_chunks_start_small_and_are_bounded_by_time_and_bytes():
 
 
 def test_the_last_block_is_not_cut_into_crumbs():
-    crew = Crew(Stage.PREPROCESS, 2)
-    crew.cost = Cost().plus(4096, 4.0, 4096)
-    flow, sizes = Flow(SimpleNamespace(), [Crew(Stage.INPUT, 1), crew], 2**30, 600), []
-    queue, feed = crew.queues[Priority.BULK], Feed(flow, Priority.BULK, Return(), False)
+    group = WorkerGroup(Stage.PREPROCESS, 2)
+    group.cost = Cost().plus(4096, 4.0, 4096)
+    flow, sizes = Flow(SimpleNamespace(), [WorkerGroup(Stage.INPUT, 1), group], 2**30, 600), []
+    queue, feed = group.queues[Priority.BULK], Feed(flow, Priority.BULK, Return(), False)
     queue.append(Work(feed, rows=range(4096), pick=range(4096)))
     while queue:
-        sizes.append(len(flow._trimmed(crew, queue.popleft()).pick))
+        sizes.append(len(flow._trimmed(group, queue.popleft()).pick))
     assert sum(sizes) == 4096 and len(sizes) < 30 and sizes[-1] < sizes[0] / 4

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from pipeline.policy import budget as budgets
 from pipeline.policy import sizing
 from pipeline.policy.budget import UNLIMITED, Budget
-from pipeline.policy.climb import Climb, Terms, capped, observe
+from pipeline.policy.climb import Climb, ClimbRules, capped, observe
 
 SECONDS = st.floats(0, 1000)
 
@@ -21,7 +21,9 @@ def climbed(climb, rate_of, turns):
     """The best size after each turn."""
     for _ in range(turns):
         size = climb.size
-        climb = observe(climb, size, rate_of(size) / 10, 0.1, double_or_halve, Terms(1.01, 1.02))
+        climb = observe(
+            climb, size, rate_of(size) / 10, 0.1, double_or_halve, ClimbRules(1.01, 1.02)
+        )
         yield climb.best
 
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from pipeline.policy.turns import Turns
+from pipeline.policy.turns import PriorityWindows
 from pipeline.protocol.stages import Priority
 
 USUAL = 4000
@@ -10,7 +10,7 @@ USUAL = 4000
 
 def simulate(callers, think_seconds, seconds=20):
     """Returns the items done in each priority, and the calls' waits."""
-    turns, now, done, waits = Turns(), 0.0, Counter(), []
+    turns, now, done, waits = PriorityWindows(), 0.0, Counter(), []
     due = [1.0] * callers
     while now < seconds:
         bulk = turns.windows[Priority.BULK]

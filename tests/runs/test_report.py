@@ -19,8 +19,8 @@ from pipeline.runs import history
 from pipeline.runs.page import page_about
 from pipeline.runs.page.causes import causes_of
 from pipeline.runs.page.charts import charts_of
-from pipeline.scheduler.crew import Meter
 from pipeline.scheduler.figures import StageFigures
+from pipeline.scheduler.groups import Meter
 from pipeline.state.folder import StateFolder
 from pipeline.state.ledger import FailedRecord, Ledger, Request
 

@@ -5,7 +5,7 @@ import pytest
 from pipeline.core.settings import DeviceSettings, Settings, WorkerSettings
 from pipeline.protocol.messages import Credit, Device, Unusable
 from pipeline.protocol.stages import Stage
-from pipeline.scheduler.crew import Crew, Worker, WorkerState
+from pipeline.scheduler.groups import Worker, WorkerGroup, WorkerState
 from pipeline.scheduler.scheduler import Scheduler
 from pipeline.scheduler.sizer import Sizer
 
@@ -25,28 +25,28 @@ HELD_BACK = {"cpu": 1.0, "backlog": 1.0, "idle": 4.0, "load": 0.2, "free": 40}
     ],
 )
 def test_only_a_consumer_held_back_by_its_python_gets_siblings(change, consumers):
-    host, gpu, crew, now = HELD_BACK | change, Device("GPU 0", "a"), Crew(Stage.INFER, 1), 0
+    host, gpu, group, now = HELD_BACK | change, Device("GPU 0", "a"), WorkerGroup(Stage.INFER, 1), 0
     clocks = (lambda: now), (lambda: now * host["idle"])
-    sizer = Sizer({Stage.INFER: crew}, WorkerSettings(), 16, 64 * GIB, True, *clocks)
+    sizer = Sizer({Stage.INFER: group}, WorkerSettings(), 16, 64 * GIB, True, *clocks)
     credit = Credit(free_bytes=host["free"] * GIB, held_bytes=2 * GIB, device_load=host["load"])
     for now in range(1, 100):
-        while len(crew.workers) < crew.slots:
-            crew.workers.append(Worker(now, crew, gpu, WorkerState.READY, credit=credit))
-        crew.meter.elapsed += 1
-        crew.meter.backlog += host["backlog"]
-        crew.meter.cpu_seconds += host["cpu"] * crew.slots
+        while len(group.workers) < group.slots:
+            group.workers.append(Worker(now, group, gpu, WorkerState.READY, credit=credit))
+        group.meter.elapsed += 1
+        group.meter.backlog += host["backlog"]
+        group.meter.cpu_seconds += host["cpu"] * group.slots
         sizer.review()
-        crew.slots += sizer.take_sibling() is gpu
-    assert crew.slots == consumers
+        group.slots += sizer.take_sibling() is gpu
+    assert group.slots == consumers
 
 
 @pytest.mark.parametrize("use", ["auto", "cuda"])
 def test_a_sibling_that_cannot_start_is_done_without(caplog, use):
-    gpu, crew = Device("GPU 0", "a"), Crew(Stage.INFER, 2)
+    gpu, group = Device("GPU 0", "a"), WorkerGroup(Stage.INFER, 2)
     scheduler = Scheduler.__new__(Scheduler)
     scheduler._settings = Settings(device=DeviceSettings(use=use))
     scheduler._staffing = SimpleNamespace(devices=[gpu, gpu], stop=lambda worker: None)
     scheduler._siblings, scheduler._may_add_siblings = [gpu], True
-    scheduler._hear(Worker(1, crew, gpu), Unusable("the card is in exclusive mode"))
-    assert (scheduler.devices, crew.slots, scheduler._may_add_siblings) == ([gpu], 1, False)
+    scheduler._hear(Worker(1, group, gpu), Unusable("the card is in exclusive mode"))
+    assert (scheduler.devices, group.slots, scheduler._may_add_siblings) == ([gpu], 1, False)
     assert "without the further consumer" in caplog.text and "NOT BEING USED" not in caplog.text

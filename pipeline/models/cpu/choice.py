@@ -20,7 +20,7 @@ from pipeline.models.cpu.runtime import (
     CompiledNetwork,
     import_openvino,
 )
-from pipeline.models.outputs import Choice, Closeness, closeness
+from pipeline.models.outputs import Closeness, Execution, closeness
 from pipeline.models.probes import probes_for
 
 GRAPH, EXPECTED, VERDICT = "model.xml", "expected.npy", "verdict.json"
@@ -32,7 +32,7 @@ class ExportVerdict(Struct):
     may_pad: bool = False
 
 
-def choose_on_cpu(model: HubModel, precision: str) -> Choice:
+def choose_on_cpu(model: HubModel, precision: str) -> Execution:
     if not model.card.takes_arrays:
         return _by_library(model, precision)
     if not has_runtime():
@@ -75,7 +75,7 @@ def _quicker(model: HubModel) -> list[Arithmetic]:
     return found
 
 
-def _by_library(model: HubModel, precision: str) -> Choice:
+def _by_library(model: HubModel, precision: str) -> Execution:
     from pipeline.models.library import library_choice
 
     if precision in ("fastest", "int8"):
@@ -92,14 +92,14 @@ class _Export:
     def verdict(self) -> ExportVerdict:
         return msgspec.json.decode((self._folder / VERDICT).read_bytes(), type=ExportVerdict)
 
-    def choice(self, arithmetic: Arithmetic, note: str = "") -> Choice:
+    def choice(self, arithmetic: Arithmetic, note: str = "") -> Execution:
         wider = None if arithmetic is FLOAT32 else lambda: self.choice(FLOAT32)
         is_rounded = arithmetic.name == "int8"
         folder = self._checked(arithmetic) if is_rounded else self._folder
         is_small = (folder / GRAPH).with_suffix(".bin").stat().st_size < _MOST_KEPT_TWICE
         keeping = partial(cache.built, self._model) if is_small else None
         network = CompiledNetwork(folder / GRAPH, arithmetic, self.verdict.may_pad, keeping)
-        return Choice(arithmetic.name, network, wider, note)
+        return Execution(arithmetic.name, network, wider, note)
 
     def closeness(self, arithmetic: Arithmetic) -> Closeness:
         file = self._checked(arithmetic) / VERDICT

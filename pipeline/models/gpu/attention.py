@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from pipeline.models.gpu.packing import Layout
+from pipeline.models.gpu.packing import PackedLayout
 
-Attention = Callable[[Tensor, Layout, Tensor | None], Tensor]
+Attention = Callable[[Tensor, PackedLayout, Tensor | None], Tensor]
 
 
-def with_mask(projected: Tensor, layout: Layout, bias: Tensor | None) -> Tensor:
+def with_mask(projected: Tensor, layout: PackedLayout, bias: Tensor | None) -> Tensor:
     """The plain way, which works anywhere: pad the texts for this step alone."""
     query, key, value = layout.padded(projected).permute(2, 0, 3, 1, 4)
     mask = layout.mask[:, None, None, :]
@@ -23,7 +23,7 @@ def with_mask(projected: Tensor, layout: Layout, bias: Tensor | None) -> Tensor:
     return layout.unpadded(scaled_dot_product_attention(query, key, value, mask).transpose(1, 2))
 
 
-def by_bounds(projected: Tensor, layout: Layout, bias: Tensor | None) -> Tensor:
+def by_bounds(projected: Tensor, layout: PackedLayout, bias: Tensor | None) -> Tensor:
     """For CUDA: one kernel that reads the texts' bounds. Unlike flash attention's, it takes
     float32 and older cards. It leaves the rows that are left over unwritten."""
     if bias is not None:  # The kernel takes a bias or bounds, but not both.

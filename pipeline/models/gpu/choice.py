@@ -15,19 +15,19 @@ from pipeline.models.gpu import attention
 from pipeline.models.gpu.copying import to_array
 from pipeline.models.gpu.encoder import Encoder, own_encoder
 from pipeline.models.gpu.graphs import Graphs
-from pipeline.models.outputs import Choice, closeness, relative_error
+from pipeline.models.outputs import Execution, closeness, relative_error
 from pipeline.models.probes import probes_for
 
 PASSED = "passed"  # The file by which the cache says that our own encoder gives the same rows.
 
 
-def choose_on_gpu(model: HubModel, device: str, precision: str) -> Choice:
+def choose_on_gpu(model: HubModel, device: str, precision: str) -> Execution:
     torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN would plan anew for each shape.
     with torch.cuda.device(device):
         return _chosen(model, device, precision)
 
 
-def _chosen(model: HubModel, device: str, precision: str) -> Choice:
+def _chosen(model: HubModel, device: str, precision: str) -> Execution:
     if precision == "fastest":
         return _fastest(model, device)
     if precision not in ("auto", "int8"):
@@ -50,7 +50,7 @@ def _widths() -> list[str]:
     return ["float16", "float32"]
 
 
-def _fastest(model: HubModel, device: str) -> Choice:
+def _fastest(model: HubModel, device: str) -> Execution:
     expected = _choice(model, device, "float32", with_graphs=False).network(probes_for(model))
     choice = _first_that_passes(
         model, device, _widths(), lambda rows: closeness(model, rows, expected).is_alike
@@ -60,7 +60,7 @@ def _fastest(model: HubModel, device: str) -> Choice:
 
 def _first_that_passes(
     model: HubModel, device: str, widths: list[str], passes: Callable[[Array], object]
-) -> Choice:
+) -> Execution:
     """The last is taken unchecked. Each is freed in turn, as the card may not hold two."""
     for arithmetic in widths[:-1]:
         choice = _choice(model, device, arithmetic)
@@ -71,14 +71,14 @@ def _first_that_passes(
     return _choice(model, device, widths[-1])
 
 
-def _choice(model: HubModel, device: str, arithmetic: str, with_graphs: bool = True) -> Choice:
+def _choice(model: HubModel, device: str, arithmetic: str, with_graphs: bool = True) -> Execution:
     network = _network(model, device, getattr(torch, arithmetic), with_graphs)
     torch.cuda.synchronize()  # Another stream would not wait for the weights.
     if arithmetic == "float32":
-        return Choice(arithmetic, network)
+        return Execution(arithmetic, network)
     wider = _widths()[1] if arithmetic == "float16" else "float32"
     # Graphs can be recorded only while no other thread uses CUDA.
-    return Choice(arithmetic, network, lambda: _choice(model, device, wider, with_graphs=False))
+    return Execution(arithmetic, network, lambda: _choice(model, device, wider, with_graphs=False))
 
 
 def _network(model: HubModel, device: str, dtype: torch.dtype, with_graphs: bool) -> Network:

@@ -15,7 +15,7 @@ from torch.nn import functional
 from pipeline.models.card import Array, HubModel
 from pipeline.models.gpu.attention import Attention, with_mask
 from pipeline.models.gpu.checkpoint import Checkpoint, Head, Pair, read_checkpoint
-from pipeline.models.gpu.packing import Layout, Shape, pieces
+from pipeline.models.gpu.packing import PackedLayout, PackedShape, pieces
 from pipeline.models.hub import read_json
 from pipeline.models.plain import plain_settings
 from pipeline.models.pooling import pooled
@@ -77,11 +77,11 @@ class Encoder:
     @torch.inference_mode()
     def __call__(self, tokens: list[bytes]) -> Tensor:
         cut = pieces(tokens, self._shape_for, self.device)
-        rows = torch.cat([self.run(Layout(each.shape, each.numbers)) for each in cut])
+        rows = torch.cat([self.run(PackedLayout(each.shape, each.numbers)) for each in cut])
         places = torch.cat([each.places for each in cut])
         return torch.empty_like(rows).index_copy_(0, places, rows)
 
-    def run(self, layout: Layout) -> Tensor:
+    def run(self, layout: PackedLayout) -> Tensor:
         """A row for each slot. It never waits for the device."""
         states = functional.embedding(layout.ids, self._words)
         states += functional.embedding(self._positions_in(layout), self._positions)
@@ -96,14 +96,14 @@ class Encoder:
             states = self._normed(functional.linear(widened, *narrowing).add_(states), last_norm)
         return self._finish(layout.padded(states), layout.mask.long())
 
-    def _shape_for(self, lengths: Array) -> Shape:
+    def _shape_for(self, lengths: Array) -> PackedShape:
         ends, width = lengths.cumsum(), max(1, int(lengths[0]))
         # Equal pieces, as a small last one would be slow.
         aim = ends[-1] / max(1, -(-ends[-1] // _MOST_ROWS))
         slots = min(int(ends.searchsorted(aim)) + 1, max(1, _MOST_CELLS // width))
-        return Shape(max(1, int(ends[slots - 1])), slots, width)
+        return PackedShape(max(1, int(ends[slots - 1])), slots, width)
 
-    def _positions_in(self, layout: Layout) -> Tensor:
+    def _positions_in(self, layout: PackedLayout) -> Tensor:
         if self._pad is None:
             return layout.offsets
         counted = (layout.ids != self._pad) & layout.used

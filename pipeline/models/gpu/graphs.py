@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pipeline.models.card import Array
 from pipeline.models.gpu.encoder import Encoder
-from pipeline.models.gpu.packing import Layout, Shape, pieces
+from pipeline.models.gpu.packing import PackedLayout, PackedShape, pieces
 
 cuda: Any = torch.cuda
 
@@ -73,15 +73,17 @@ class Graphs:
             lengths = [max(1, width - number % 2) for number in range(rows // width)]
             yield [source[4 * at : 4 * (at + length)] for at, length in enumerate(lengths)]
 
-    def _record(self, shape: Shape, stream: Any, pool: Any) -> _Graph:
+    def _record(self, shape: PackedShape, stream: Any, pool: Any) -> _Graph:
         numbers = torch.zeros(shape.size, dtype=torch.int32, device=self._encoder.device)
-        self._encoder.run(Layout(shape, numbers))  # What libraries do once cannot be recorded.
+        self._encoder.run(
+            PackedLayout(shape, numbers)
+        )  # What libraries do once cannot be recorded.
         recording = cuda.CUDAGraph()
         with cuda.graph(recording, pool=pool, stream=stream):
-            rows = self._encoder.run(Layout(shape, numbers))
+            rows = self._encoder.run(PackedLayout(shape, numbers))
         return _Graph(recording, numbers, rows)
 
-    def _shape_for(self, lengths: Array) -> Shape:
+    def _shape_for(self, lengths: Array) -> PackedShape:
         """The largest that would be nearly full, or else the smallest."""
         shapes = next(each for width, each in self._shapes.items() if width >= lengths[0])
         for shape in reversed(shapes):
@@ -91,6 +93,6 @@ class Graphs:
         return shapes[0]
 
 
-def _shape(rows: int, width: int) -> Shape:
+def _shape(rows: int, width: int) -> PackedShape:
     """Texts of up to half the width belong in a narrower shape, unless this is the narrowest."""
-    return Shape(rows, (2 if width > _WIDTHS[0] else 3) * rows // width, width)
+    return PackedShape(rows, (2 if width > _WIDTHS[0] else 3) * rows // width, width)

@@ -12,7 +12,7 @@ from pipeline.models.card import Array
 from pipeline.models.gpu.copying import to_device
 
 
-class Shape(NamedTuple):
+class PackedShape(NamedTuple):
     rows: int  # One for each token. Those left over are computed and ignored.
     slots: int  # One for each text. Those left over are empty.
     width: int  # No text is longer.
@@ -24,7 +24,7 @@ class Shape(NamedTuple):
 
 
 class Piece(NamedTuple):
-    shape: Shape
+    shape: PackedShape
     lengths: Array
     numbers: Tensor  # `shape.size` of them, on the device.
 
@@ -35,7 +35,7 @@ class Piece(NamedTuple):
 
 
 # Chooses the next piece's shape, given the lengths of the texts that are left, longest first.
-Shaper = Callable[[Array], Shape]
+Shaper = Callable[[Array], PackedShape]
 
 
 def pieces(tokens: list[bytes], shaper: Shaper, device: torch.device) -> list[Piece]:
@@ -62,7 +62,7 @@ def pieces(tokens: list[bytes], shaper: Shaper, device: torch.device) -> list[Pi
     ]
 
 
-def _cuts(lengths: Array, bounds: Array, shaper: Shaper) -> Iterator[tuple[Shape, int, int]]:
+def _cuts(lengths: Array, bounds: Array, shaper: Shaper) -> Iterator[tuple[PackedShape, int, int]]:
     first = 0
     while first < len(lengths):
         shape = shaper(lengths[first:])
@@ -72,10 +72,10 @@ def _cuts(lengths: Array, bounds: Array, shaper: Shaper) -> Iterator[tuple[Shape
         first = end
 
 
-class Layout:
+class PackedLayout:
     """Where each token of a piece is. It is worked out on the device, so a graph can hold it."""
 
-    def __init__(self, shape: Shape, numbers: Tensor) -> None:
+    def __init__(self, shape: PackedShape, numbers: Tensor) -> None:
         self.shape = shape
         self.ids = numbers[: shape.rows]
         self.bounds = numbers[shape.rows :][: shape.slots + 1]

@@ -2,15 +2,17 @@
 
 from collections.abc import Iterable
 
-from pipeline.runs.sources.base import Place, Source
+from pipeline.runs.sources.base import Place, RecordSource
 from pipeline.runs.sources.collection import Collection, RekeyedCollection, query_for
-from pipeline.runs.sources.staged import Files, Folder, OpenFailures, Records
+from pipeline.runs.sources.staged import FileSource, FolderSource, IterableSource, OpenFailures
 from pipeline.state.ledger import Request
 
 
-def source_for(place: Place, request: Request, records: Iterable[object] | None = None) -> Source:
+def source_for(
+    place: Place, request: Request, records: Iterable[object] | None = None
+) -> RecordSource:
     if records is not None:
-        return Records(place, request, records)
+        return IterableSource(place, request, records)
     session, is_retry = place.session, request.retry is not None
     # A live source's failed records are read afresh, since the ledger's copies may be stale.
     if request.input.collection:
@@ -20,5 +22,5 @@ def source_for(place: Place, request: Request, records: Iterable[object] | None 
         if not is_retry:
             return RekeyedCollection(place, request, query)
     elif request.input.files and not (is_retry and session.info.key not in (None, "_id", "path")):
-        return Folder(place, request)
-    return OpenFailures(place, request) if is_retry else Files(place, request)
+        return FolderSource(place, request)
+    return OpenFailures(place, request) if is_retry else FileSource(place, request)

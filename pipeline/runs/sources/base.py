@@ -25,20 +25,22 @@ class Settled(NamedTuple):
     afresh: bool = False  # The blocks that were given already do not count.
 
 
-class Sweeper(Protocol):
+class RemovalJudge(Protocol):
     """What makes a run a sync's pass: it decides which results are to go."""
 
     withheld: str  # Why some were not removed.
     is_refused: bool  # That takes a decision of the user's.
 
-    def judge(self, source: "Source", records: Query | list[Block], first_row: int) -> Steps[None]:
+    def judge(
+        self, source: "RecordSource", records: Query | list[Block], first_row: int
+    ) -> Steps[None]:
         """Before anything is written."""
 
-    def leftovers(self, source: "Source", gap: str) -> list[Block]:
+    def leftovers(self, source: "RecordSource", gap: str) -> list[Block]:
         """The keys whose results are to go. `gap` says what could not be read, if anything."""
 
 
-class Source:
+class RecordSource:
     """Gives blocks of records, numbered from row 0, that can be read again until they are done."""
 
     is_settled = True  # Until it is, the blocks that it gives are worked on but not written.
@@ -53,7 +55,7 @@ class Source:
     needs_server = False  # To be read at all.
     is_shared = False  # Another feed stores results of the job meanwhile.
     standing = Standing()  # The run sets it, before the first block that is to be written.
-    sweeper: Sweeper | None = None
+    sweeper: RemovalJudge | None = None
 
     def __init__(self, place: Place, request: Request) -> None:
         self.place, self.request = place, request

@@ -13,8 +13,8 @@ from pipeline.inputs.staging import load_index
 from pipeline.policy.chunking import MOST_RECORDS
 from pipeline.protocol.orders import Block, Copy, Fetch, Fetched, Id, Inspect, Inspected, Query
 from pipeline.runs.session import Session
-from pipeline.runs.sources.base import Place, Settled, Source
-from pipeline.runs.sources.staged import Staged
+from pipeline.runs.sources.base import Place, RecordSource, Settled
+from pipeline.runs.sources.staged import StagedSource
 from pipeline.scheduler.feed import Feed
 from pipeline.state.ledger import Request
 
@@ -60,7 +60,7 @@ def inspected(
     return replace(query, since=found.now, ids_may_repeat=found.ids_may_repeat), found
 
 
-class Collection(Source):
+class Collection(RecordSource):
     """It is read a page at a time, as there is room, and each page is deleted when it is done."""
 
     needs_server = True
@@ -137,7 +137,7 @@ class Collection(Source):
         return fetched.go_on
 
 
-class RekeyedCollection(Staged):
+class RekeyedCollection(StagedSource):
     """With a key other than `_id`, only the end shows which document is the last of each."""
 
     needs_server = True

@@ -26,7 +26,7 @@ from pipeline.protocol.orders import (
     Walk,
 )
 from pipeline.protocol.stages import Priority
-from pipeline.runs.sources.base import Place, Settled, Source
+from pipeline.runs.sources.base import Place, RecordSource, Settled
 from pipeline.scheduler.feed import Feed
 from pipeline.scheduler.outcomes import Found, Reply
 from pipeline.state import spool
@@ -38,7 +38,7 @@ _MOST_IDENTIFYING = 64
 _RECORDS_A_TURN = 1000
 
 
-class Staged(Source):
+class StagedSource(RecordSource):
     """Blocks are identified while later ones are still being read."""
 
     is_settled = False
@@ -124,7 +124,7 @@ class Staged(Source):
                     self._is_reading, self._gap = False, gap
 
 
-class Files(Staged):
+class FileSource(StagedSource):
     def _read(self, feed: Feed) -> Steps[None]:
         scratch, started = self.place.presence.scratch, time.monotonic()
         files = [
@@ -138,7 +138,7 @@ class Files(Staged):
         yield SOON
 
 
-class Folder(Staged):
+class FolderSource(StagedSource):
     def _read(self, feed: Feed) -> Steps[None]:
         (_, ledger, presence), request, only = self.place, self.request, None
         if request.retry is not None:
@@ -149,14 +149,14 @@ class Folder(Staged):
         yield SOON
 
 
-class OpenFailures(Staged):
+class OpenFailures(StagedSource):
     def _read(self, feed: Feed) -> Steps[None]:
         presence = self.place.presence
         self._ask(feed, Recall(self.request.retry or None, presence.target, str(presence.scratch)))
         yield SOON
 
 
-class Records(Staged):
+class IterableSource(StagedSource):
     """A Python caller's, which only this process can iterate."""
 
     def __init__(self, place: Place, request: Request, records: Iterable[object]) -> None:

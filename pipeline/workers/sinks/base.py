@@ -7,7 +7,7 @@ from pipeline.core.errors import BadRecord
 from pipeline.definition.spec import JobInfo
 from pipeline.mongo.bulk import Bulk
 from pipeline.mongo.documents import Part, common_mark
-from pipeline.mongo.values import Encoder
+from pipeline.mongo.values import BsonEncoder
 from pipeline.protocol.orders import Stamp
 from pipeline.records.chunk import Chunk
 
@@ -19,7 +19,7 @@ class Sink:
 
     def __init__(self, info: JobInfo, stamp: Stamp = _NO_STAMP) -> None:
         self.info = info
-        self.encoder = Encoder(info.vectors)
+        self.encoder = BsonEncoder(info.vectors)
         self.mark = common_mark(info, stamp)
         self.unset_fields: set[str] = set()  # Which a merge had set, and no longer returns.
 

@@ -32,7 +32,7 @@ ROUNDS = 5  # A further one takes a document that came or went within the last.
 KEPT_CHANGING = "Its document kept changing while it was merged."
 
 
-class Change(NamedTuple):
+class Merging(NamedTuple):
     record: int  # Its index in the chunk.
     key: Any
     document: dict[str, Any]  # What is to be merged, with this job's mark.
@@ -86,7 +86,7 @@ class Merge(Sink):
         names = set().union(*results.values())
         found = bulk.fetch([chunk.keys[index] for index in results], [BOOKKEEPING, *names])
         documents = {comparable(document["_id"]): document for document in found}
-        groups: dict[tuple[str, ...], list[Change]] = defaultdict(list)  # By what they unset.
+        groups: dict[tuple[str, ...], list[Merging]] = defaultdict(list)  # By what they unset.
         missing = []
         for index, result in results.items():
             document = documents.get(comparable(chunk.keys[index]))
@@ -107,7 +107,7 @@ class Merge(Sink):
 
     def _change(
         self, chunk: Chunk, index: int, document: dict[str, Any], result: Any, **more: Any
-    ) -> Change:
+    ) -> Merging:
         there = [name for name in result if name in document]
         added = added_by(marks_in(document).get(self.info.name, {})) if there else ()
         mark = {
@@ -118,9 +118,9 @@ class Merge(Sink):
             **more,
         }
         key = document["_id"]
-        return Change(index, key, {"_id": key, **result, BOOKKEEPING: {self.info.name: mark}})
+        return Merging(index, key, {"_id": key, **result, BOOKKEEPING: {self.info.name: mark}})
 
-    def _create(self, bulk: Bulk, missing: list[Change], errors: dict[int, str]) -> list[int]:
+    def _create(self, bulk: Bulk, missing: list[Merging], errors: dict[int, str]) -> list[int]:
         """Returns those whose documents someone else has just made."""
         if self.info.merge != "upsert":
             for index, key, _ in missing:
@@ -137,7 +137,7 @@ class Merge(Sink):
                 errors[missing[at].record] = explained(refusal)
         return again
 
-    def _encoded(self, changes: list[Change]) -> list[bytes]:
+    def _encoded(self, changes: list[Merging]) -> list[bytes]:
         documents = [each.document for each in changes]
         # One that its mark takes over the limit is the server's to refuse.
         return self.encoder.encode_all(documents) or list(map(self.encoder.unchecked, documents))

@@ -17,10 +17,10 @@ def _records_at(process):
 
 
 def _may_kill(pool, process):
-    errands = (each for each in process.unanswered.values() if isinstance(each, said.Errand))
+    input_tasks = (each for each in process.unanswered.values() if isinstance(each, said.InputTask))
     if not process.alive or pool.failed_starts[process.stage] >= _MOST_TRIES:
         return False
-    if any(pool.orders_sent[repr(each.order)] >= _MOST_TRIES for each in errands):
+    if any(pool.orders_sent[repr(each.order)] >= _MOST_TRIES for each in input_tasks):
         return False
     if any(each.kills >= _MOST_KILLS_A_RECORD for each in _records_at(process)):
         return False

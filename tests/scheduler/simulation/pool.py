@@ -59,7 +59,7 @@ class FakePool:
 
     def send(self, process, message):
         assert process in self.processes, "a message to the dead"
-        if isinstance(message, said.Task | said.Errand):
+        if isinstance(message, said.Task | said.InputTask):
             assert process.ready and not process.stopped, "a task for a worker that takes none"
             alike = (each for each in self.processes if each.stage is process.stage)
             under_way = 1 + sum(len(each.unanswered) + each.unheard for each in alike)
@@ -67,7 +67,7 @@ class FakePool:
             company = [*process.unanswered.values(), message]
             isolated = any(getattr(each, "isolated", False) for each in company)
             assert len(company) == 1 or not isolated, "an isolated task has company"
-        if isinstance(message, said.Errand):
+        if isinstance(message, said.InputTask):
             self.orders_sent[repr(message.order)] += 1
         elif isinstance(message, said.Task):
             assert message.pick, "an empty task"

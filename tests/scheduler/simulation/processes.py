@@ -4,7 +4,7 @@ from collections import defaultdict, deque
 
 from pipeline.protocol import messages as said
 from pipeline.protocol import orders
-from pipeline.protocol.messages import Ending, Errand, Store
+from pipeline.protocol.messages import Ending, InputTask, Store
 from pipeline.protocol.stages import Stage
 from tests.scheduler.simulation.world import CALL_SECONDS, LETHAL
 
@@ -61,7 +61,7 @@ class Process:
             self.unanswered[message.id] = message
             if not self.alive:
                 return
-            if not isinstance(message, Errand) and message.parcel.lost:
+            if not isinstance(message, InputTask) and message.parcel.lost:
                 del self.unanswered[message.id]
                 self.say(said.Vanished(message.id))
                 return
@@ -103,7 +103,7 @@ class Process:
         members = [
             (task, at, task.parcel.records[at])
             for task in tasks
-            if not isinstance(task, Errand)
+            if not isinstance(task, InputTask)
             for at in task.pick
         ]
         hooked = [each for each in members if each[2].items or self.stage is Stage.PREPROCESS]
@@ -154,7 +154,7 @@ class Process:
         self._go_on()
 
     def _answer(self, task, seconds):
-        if not isinstance(task, Errand):
+        if not isinstance(task, InputTask):
             records = [task.parcel.records[at] for at in task.pick]
             return self._processed(task.id, records, isinstance(task.destination, Store), seconds)
         if not isinstance(order := task.order, orders.Check):

@@ -136,7 +136,7 @@ class Consumer:
     def run(self, seconds, fed=math.inf):
         """`fed` more items come, as far as its queue has room for them."""
         until, pace = self.now + seconds, self.pace
-        self._fed = min(self._fed, self.finished + pace.appetite) + fed
+        self._fed = min(self._fed, self.finished + pace.items_to_hold) + fed
         while True:
             if self.finished >= self._fed:
                 pace.starved(until := self.now)

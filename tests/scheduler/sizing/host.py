@@ -10,7 +10,7 @@ from pipeline.host.limits import Limit
 from pipeline.pools.resources import Resources
 from pipeline.protocol.messages import Credit, Usage
 from pipeline.protocol.stages import Stage
-from pipeline.scheduler.crew import Crew, Worker, WorkerState
+from pipeline.scheduler.groups import Worker, WorkerGroup, WorkerState
 from pipeline.scheduler.plan import make_plan
 from pipeline.scheduler.sizer import Sizer
 from tests.scheduler.sizing.device import GIB, Consumer, Costs, spread
@@ -165,7 +165,7 @@ class Running:
         resources = Resources(Limit(host.cores, ""), Limit(host.memory_bytes, ""), gpus)
         slots = make_plan(Settings(), resources, True, False).slots
         slots["infer"] = Limit(len(host.devices), "")
-        self.stages = {name: Crew(name, slots[name].value) for name in STAGES}
+        self.stages = {name: WorkerGroup(name, slots[name].value) for name in STAGES}
         clocks = (lambda: self.now), (lambda: self._idle_seconds)
         self._sizer = Sizer(
             self.stages, Settings().workers, host.cores, host.memory_bytes, True, *clocks

@@ -73,7 +73,7 @@ _MOVES = {
 
 class Worker(Struct, eq=False):
     handle: Handle
-    crew: "Crew"
+    group: "WorkerGroup"
     device: Device | None = None
     state: WorkerState = WorkerState.STARTING
     tasks: dict[int, Work] = field(default_factory=dict)
@@ -114,7 +114,7 @@ class Meter(Struct):
         )
 
 
-class Crew:
+class WorkerGroup:
     """`slots` is how many tasks of one priority it works on at once."""
 
     def __init__(self, stage: Stage, slots: int, own_hook: bool = False, serial: bool = False):

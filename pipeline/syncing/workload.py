@@ -1,4 +1,4 @@
-"""The duty of `sync`: keeps the results in step with a source, for one version of the job."""
+"""The workload of `sync`: keeps the results in step with a source, for one version of the job."""
 
 import os
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from pipeline.inputs.sources import STDIN, check_choice, is_stream, shown
 from pipeline.protocol.orders import Source
 from pipeline.runs.origins import origin_of
 from pipeline.runs.sources.base import Place
-from pipeline.service.duty import Service
+from pipeline.service.workload import ServiceHost
 from pipeline.state.ledger import Entry, Request
 from pipeline.syncing.mirror import Mirror
 
@@ -27,7 +27,7 @@ class Sync:
             raise UsageError("A pipe can be read only once. Give sync files, or pass --once.")
         self._is_first = True
 
-    def work(self, service: Service) -> Steps[None]:
+    def work(self, service: ServiceHost) -> Steps[None]:
         session, ledger, presence = service.place
         settings = session.settings
         check_choice(settings.input, bool(self._sources))

@@ -2,46 +2,52 @@
 
 from pipeline.policy.sizing import MOST_THREADS
 from pipeline.protocol.stages import Priority, Stage
-from pipeline.scheduler.crew import Crew, Work, Worker
+from pipeline.scheduler.groups import Work, Worker, WorkerGroup
 
 _PREFETCH = 2  # Tasks at a single-threaded worker, so that it never waits for the next.
 _MOST_TASKS_AT_A_CONSUMER = 1024  # Each may hold a mapping, of which a process has only so many.
 _MOST_URGENT_TASKS = 64  # They need no credit. Enough lone calls to make a batch.
 
 
-def taker(crew: Crew, work: Work, next_is_starved: bool, memory_bytes: int) -> Worker | None:
-    free = [worker for worker in crew.workers if worker.is_available]
+def choose_worker(
+    group: WorkerGroup, work: Work, next_is_starved: bool, memory_bytes: int
+) -> Worker | None:
+    free = [worker for worker in group.workers if worker.is_available]
     if work.isolated:
         return next((worker for worker in free if not worker.tasks), None)
     if work.is_waiting:  # The same one each time, which has the stream open.
         return next(iter(free), None)
-    if crew.stage is Stage.INFER:
+    if group.stage is Stage.INFER:
         if work.priority is Priority.BULK:
             free = [worker for worker in free if _is_hungry(worker, memory_bytes)]
-        elif _count(crew, work.priority) >= crew.slots * _MOST_URGENT_TASKS:
+        elif _count(group, work.priority) >= group.slots * _MOST_URGENT_TASKS:
             return None
         return min(free, key=_seconds_of_work, default=None)
     if (worker := min(free, key=lambda each: len(each.tasks), default=None)) is None:
         return None
-    if crew.threaded:
+    if group.threaded:
         alike = sum(each.priority is work.priority for each in worker.tasks.values())
-        fits = alike < -(-crew.slots // crew.processes) and len(worker.tasks) < MOST_THREADS
-        return worker if fits and _count(crew, work.priority) < crew.slots else None
-    if work.priority is Priority.BULK and crew.spare and _count(crew, Priority.BULK) >= crew.slots:
+        fits = alike < -(-group.slots // group.processes) and len(worker.tasks) < MOST_THREADS
+        return worker if fits and _count(group, work.priority) < group.slots else None
+    if (
+        work.priority is Priority.BULK
+        and group.spare
+        and _count(group, Priority.BULK) >= group.slots
+    ):
         return None
     # A slow task must not have another wait behind it while a different worker could take it.
-    quick = crew.cost.tasks_are_quick and len(free) >= crew.slots and not crew.spare
+    quick = group.cost.tasks_are_quick and len(free) >= group.slots and not group.spare
     return worker if len(worker.tasks) < (_PREFETCH if quick and next_is_starved else 1) else None
 
 
 def is_stuffed(consumer: Worker, memory_bytes: int) -> bool:
     held = sum(work.nbytes for work in consumer.tasks.values())
     too_many = len(consumer.tasks) >= _MOST_TASKS_AT_A_CONSUMER
-    return too_many or held >= memory_bytes // 8 // consumer.crew.slots
+    return too_many or held >= memory_bytes // 8 // consumer.group.slots
 
 
-def _count(crew: Crew, priority: Priority) -> int:
-    return sum(work.priority is priority for work in crew.under_way())
+def _count(group: WorkerGroup, priority: Priority) -> int:
+    return sum(work.priority is priority for work in group.under_way())
 
 
 def _is_hungry(consumer: Worker, memory_bytes: int) -> bool:

@@ -9,7 +9,7 @@ from pipeline.state.ledger import Entry
 WIND_DOWN_SECONDS = 45  # With the time that closing takes, within the unit's TimeoutStopSec.
 
 
-class Service(Protocol):
+class ServiceHost(Protocol):
     @property
     def place(self) -> Place: ...
 
@@ -28,10 +28,10 @@ class Service(Protocol):
         """Until a ring, a signal, or a moment has passed."""
 
 
-class Duty(Protocol):
+class Workload(Protocol):
     kind: str
 
-    def work(self, service: Service) -> Steps[None]:
+    def work(self, service: ServiceHost) -> Steps[None]:
         """Return now and then, and soon once the service must give way."""
 
     def owed(self, place: Place) -> list[Entry]:
