@@ -11,7 +11,7 @@ from typing import Any
 
 from pipeline.core.errors import JobsInALoop
 from pipeline.definition.spec import JobInfo
-from pipeline.mongo.documents import CHAIN, added_by
+from pipeline.mongo.documents import DEPENDENCY_CHAIN, added_by
 from pipeline.mongo.extended_json import as_json
 from pipeline.mongo.reading import encoded
 from pipeline.records.identity import fingerprint
@@ -33,9 +33,9 @@ def next_chain(
     theirs = set().union(*map(added_by, read.values()))
     rest = {name: value for name, value in record.items() if name not in theirs}
     digest = fingerprint(info.salt + encoded(rest))[:4]
-    if marks.get(info.name, {}).get(CHAIN, [b""])[0] != digest:
+    if marks.get(info.name, {}).get(DEPENDENCY_CHAIN, [b""])[0] != digest:
         return digest, 0
-    length = 1 + max(mark.get(CHAIN, [b"", 0])[1] for mark in read.values())
+    length = 1 + max(mark.get(DEPENDENCY_CHAIN, [b"", 0])[1] for mark in read.values())
     if length > len(marks) + _SPARE_LENGTH:
         raise JobsInALoop(
             f"The jobs {', '.join(map(repr, [info.name, *read]))} are in a loop in "

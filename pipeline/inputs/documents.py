@@ -14,9 +14,9 @@ from pipeline.mongo.documents import (
     BOOKKEEPING,
     FINGERPRINT,
     FORMAT,
+    FORMER_NULLS,
     SOURCE,
     VERSION,
-    WAS,
     added_by,
     check_format,
     is_of_revision,
@@ -121,7 +121,7 @@ class Sifted:
             marks = marks_in({BOOKKEEPING: self._marks[at]})
             mark = marks.get(name, {})
             removable = tuple(sorted(removable_by(name, marks)))
-            nulls = tuple(sorted({*nulls, *mark.get(WAS, ())}))
+            nulls = tuple(sorted({*nulls, *mark.get(FORMER_NULLS, ())}))
             chain = None if is_unchanged else next_chain(self._info, record, marks)
             stored = Stored(bool(mark), (), read, removable, nulls, chain)
             source = mark.get(SOURCE, b"")

@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from pipeline.mongo.documents import AFTER, FINGERPRINT, NO_RESULT, is_of_revision
+from pipeline.mongo.documents import FINGERPRINT, NO_RESULT, UPSTREAM_JOBS, is_of_revision
 from pipeline.mongo.reading import encoded, take_bookkeeping
 from pipeline.protocol.orders import Query, Upstream
 from pipeline.records.identity import OUT_OF_DATE, comparable, fingerprint, mixed
@@ -34,7 +34,7 @@ def readiness_of(
         for at, (key, own) in enumerate(zip(keys, marks, strict=True)):
             mark = own.get(job.name, {})
             stored = mark.get(FINGERPRINT, NO_RESULT)
-            if stored == NO_RESULT and job.name in own.get(query.job, {}).get(AFTER, ()):
+            if stored == NO_RESULT and job.name in own.get(query.job, {}).get(UPSTREAM_JOBS, ()):
                 states[at] = Readiness.ORPHANED
             elif states[at] is Readiness.READY:
                 is_ready = stored not in (NO_RESULT, OUT_OF_DATE)

@@ -11,16 +11,19 @@ from pipeline.records.chunk import Stored
 FORMAT = 1
 BOOKKEEPING = "_pipeline"
 CATALOG = "_pipeline.catalog"  # A collection, in each database that holds results.
-# Under _pipeline.<name>. They are in every document, so their names are short.
-VERSION, FINGERPRINT, PART_COUNT = "v", "fp", "parts"
-MERGED_FIELDS, KEPT_FIELDS = "fields", "kept"  # What a merge set, and which of that was there.
+# The fields of a mark, _pipeline.<job>. They are in every document, so their names are short.
+VERSION = "v"
+FINGERPRINT = "fp"
+PART_COUNT = "parts"
+MERGED_FIELDS = "fields"  # The fields that a merge has set.
+KEPT_FIELDS = "kept"  # Those of the merged fields that the document had before.
 MADE_WITH = "opts"  # A digest of the options that shaped a vector.
-SOURCE, REVISION = "src", "rev"  # Digests of the record's source, and of the model's revision.
-WAS = "was"  # In place: a null for each of its fields that the application had left null.
-AFTER, CHAIN = (
-    "after",
-    "chain",
-)  # In place: the jobs that it came after, and see `inputs/chains.py`.
+SOURCE = "src"  # A digest of the record's source.
+REVISION = "rev"  # A digest of the model's revision.
+# Only the mark of an in-place job has these:
+FORMER_NULLS = "was"  # A null for each merged field that the application had left null.
+UPSTREAM_JOBS = "after"  # The names of the jobs that this one comes after.
+DEPENDENCY_CHAIN = "chain"  # What `inputs/chains.py` needs to notice jobs in a loop.
 NO_RESULT = b""  # The fingerprint in a document that stays only for what others merged into it.
 
 Part = tuple[int, int]  # Its number, and how many the record has.
@@ -31,8 +34,10 @@ def part_id(key: Any, number: Any) -> dict[str, Any]:
 
 
 def stored_ids(key: Any, stored: Stored | None) -> list[Any]:
-    whole, parts, *_ = stored or Stored()
-    return [key] * whole + [part_id(key, number) for number in parts]
+    if stored is None:
+        return []
+    parts = [part_id(key, number) for number in stored.parts]
+    return [key, *parts] if stored.whole else parts
 
 
 def common_mark(info: JobInfo, stamp: Stamp) -> dict[str, Any]:
@@ -41,7 +46,7 @@ def common_mark(info: JobInfo, stamp: Stamp) -> dict[str, Any]:
         MADE_WITH: info.made_with,
         SOURCE: stamp.source,
         REVISION: stamp.revision,
-        AFTER: list(stamp.after),
+        UPSTREAM_JOBS: list(stamp.after),
     }
     return {VERSION: FORMAT} | {name: value for name, value in known.items() if value}
 
@@ -74,16 +79,20 @@ def check_format(mark: dict[str, Any], collection: str) -> None:
 
 
 def added_by(mark: dict[str, Any]) -> set[str]:
-    """The fields that a merge brought into the document. A mark that does not say has none."""
+    """The fields that a merge added to the document. A mark without KEPT_FIELDS added none."""
     fields = mark.get(MERGED_FIELDS, ())
     return set(fields).difference(mark.get(KEPT_FIELDS, fields))
 
 
 def removable_by(job: str, marks: dict[str, dict[str, Any]]) -> set[str]:
+    """The fields that the job added, and that no other job has also set."""
     theirs = (mark.get(MERGED_FIELDS, ()) for name, mark in marks.items() if name != job)
     return added_by(marks.get(job, {})).difference(*theirs)
 
 
 def beyond(ids: list[Any]) -> dict[str, Any]:
-    """The query for what follows an `_id`, if one is given. A plain $gt sees only its own type."""
+    """The query for the `_id`s after `ids[0]`, or for all if `ids` is empty.
+
+    It needs $expr, since a plain $gt matches only values of the same type.
+    """
     return {"$expr": {"$gt": ["$_id", {"$literal": ids[0]}]}} if ids else {}

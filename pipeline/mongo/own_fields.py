@@ -8,7 +8,7 @@ from typing import Any
 
 from bson import MaxKey, MinKey
 
-from pipeline.mongo.documents import BOOKKEEPING, MERGED_FIELDS, WAS, mark_path
+from pipeline.mongo.documents import BOOKKEEPING, FORMER_NULLS, MERGED_FIELDS, mark_path
 
 _LISTS_OF_FILTERS = "$and", "$or", "$nor"
 _NEED_A_VALUE = "$eq", "$gt", "$gte", "$lt", "$lte", "$regex", "$elemMatch", "$size"
@@ -42,7 +42,9 @@ def _clause(path: str, condition: Any, job: str) -> dict[str, Any]:
     if_foreign = {path: condition, own: {"$ne": _top(path)}}
     if _needs_a_value(condition):  # This form can still use an index on the field.
         return if_foreign
-    return {"$or": [if_foreign, {f"{mark_path(job)}.{WAS}.{path}": condition, own: _top(path)}]}
+    return {
+        "$or": [if_foreign, {f"{mark_path(job)}.{FORMER_NULLS}.{path}": condition, own: _top(path)}]
+    }
 
 
 def _needs_a_value(condition: Any) -> bool:
@@ -67,4 +69,4 @@ def _expression(value: Any, job: str) -> Any:
     if not is_a_field or _top(path := value[1:]) in ("_id", BOOKKEEPING):
         return value
     is_own = {"$in": [_top(path), {"$ifNull": [f"${mark_path(job)}.{MERGED_FIELDS}", []]}]}
-    return {"$cond": [is_own, f"${mark_path(job)}.{WAS}.{path}", value]}
+    return {"$cond": [is_own, f"${mark_path(job)}.{FORMER_NULLS}.{path}", value]}

@@ -21,11 +21,11 @@ from pymongo.read_concern import ReadConcern
 from pipeline.core.errors import InputError, UsageError, suggestion
 from pipeline.mongo.client import Db, as_fatal, brief, is_outage, primary
 from pipeline.mongo.documents import (
-    AFTER,
     BOOKKEEPING,
     CATALOG,
+    FORMER_NULLS,
     MERGED_FIELDS,
-    WAS,
+    UPSTREAM_JOBS,
     added_by,
     beyond,
 )
@@ -99,7 +99,7 @@ def take_bookkeeping(document: dict[str, Any], job: str, in_place: bool) -> dict
         return {}
     for name, mark in marks.items() if in_place else ():
         # The fields of a job that comes after this one are made from its result.
-        if type(mark) is dict and (name == job or job in mark.get(AFTER, ())):
+        if type(mark) is dict and (name == job or job in mark.get(UPSTREAM_JOBS, ())):
             _take_fields(document, mark)
     return marks
 
@@ -107,7 +107,7 @@ def take_bookkeeping(document: dict[str, Any], job: str, in_place: bool) -> dict
 def _take_fields(document: dict[str, Any], mark: dict[str, Any]) -> None:
     if not document.keys().isdisjoint(mark.get(MERGED_FIELDS, ())):
         for name in added_by(mark) & document.keys():
-            if name in mark.get(WAS, ()):
+            if name in mark.get(FORMER_NULLS, ()):
                 document[name] = None
             else:
                 del document[name]

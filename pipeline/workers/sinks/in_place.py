@@ -11,10 +11,10 @@ from pipeline.definition.spec import JobInfo
 from pipeline.mongo.bulk import Bulk, explained
 from pipeline.mongo.documents import (
     BOOKKEEPING,
-    CHAIN,
+    DEPENDENCY_CHAIN,
     FINGERPRINT,
+    FORMER_NULLS,
     MERGED_FIELDS,
-    WAS,
     mark_path,
     marks_in,
 )
@@ -80,9 +80,9 @@ class InPlace(Merge):
             stored, more = chunk.stored[index] or _NOT_STORED, dict[str, Any]()
             nulls = tuple(x for x in stored.nulls if x in result or x in stored.removable)
             if was := {name: None for name in nulls if name in result}:
-                more[WAS] = was
+                more[FORMER_NULLS] = was
             if stored.chain:
-                more[CHAIN] = list(stored.chain)
+                more[DEPENDENCY_CHAIN] = list(stored.chain)
             change = self._change(chunk, index, {"_id": chunk.keys[index]}, result, **more)
             groups[tuple(result), stored.removable, nulls].append(change)
         own, doubtful = f"{mark_path(self.info.name)}.{MERGED_FIELDS}", dict[int, Any]()

@@ -14,9 +14,9 @@ from pipeline.mongo.bulk import DUPLICATE_KEY, NEW, Bulk, explained
 from pipeline.mongo.documents import (
     BOOKKEEPING,
     FINGERPRINT,
+    FORMER_NULLS,
     KEPT_FIELDS,
     MERGED_FIELDS,
-    WAS,
     Part,
     added_by,
     mark_path,
@@ -158,7 +158,7 @@ class Merge(Sink):
     def _removal(self, document: dict[str, Any]) -> dict[str, Any]:
         """The statement that leaves the document as it was before the job."""
         path, fields = mark_path(self.info.name), self._removable(document)
-        nulls = fields.intersection(marks_in(document)[self.info.name].get(WAS, ()))
+        nulls = fields.intersection(marks_in(document)[self.info.name].get(FORMER_NULLS, ()))
         is_last = {"$eq": [f"${BOOKKEEPING}", {"$literal": {}}]}
         stages = [
             {"$unset": [*(fields - nulls), path]},
