@@ -1,9 +1,10 @@
 """Writes many documents in few commands, and finds out which of them the server refuses.
 
-The driver's work for each document cost more than encoding it, so the commands are built here.
+The commands are built here, since the driver's work for each document costs more than encoding it.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from bson.raw_bson import RawBSONDocument
@@ -14,10 +15,11 @@ from pipeline.mongo.client import as_fatal, brief, is_outage
 from pipeline.policy.blame import split
 
 DUPLICATE_KEY = 11000
-NEW = "$$new"  # In the stages of `update_each`: the document that goes with this one's key.
+NEW = "$$new"  # In the `replacement` of `update_each`: the new document for the same key.
 # A statement is one document, of at most 16 MiB, and a command holds at most 100,000 of them.
 _MOST_BYTES = 12 * 2**20
 _MOST_DOCUMENTS = 20_000
+_MOST_STATEMENTS = 5_000
 _KEYS_IN_A_QUERY = 10_000
 _KEYS_A_STATEMENT = 400  # At ten times as many, each costs the server nearly twice as much.
 
@@ -49,18 +51,17 @@ class Bulk:
         self.collection, self.with_retries = collection, with_retries
 
     def fetch(self, ids: Sequence[Any], fields: Any = None) -> list[dict[str, Any]]:
-        def page(start: int) -> list[dict[str, Any]]:
+        documents = []
+        for start in range(0, len(ids), _KEYS_IN_A_QUERY):
             query = {"_id": {"$in": ids[start : start + _KEYS_IN_A_QUERY]}}
-            return self.collection.find(query, fields, batch_size=_KEYS_IN_A_QUERY).to_list()
-
-        starts = range(0, len(ids), _KEYS_IN_A_QUERY)
-        return [each for at in starts for each in self.with_retries(lambda at=at: page(at))]  # type: ignore[misc]
+            documents += self.with_retries(partial(self._find, query, fields))
+        return documents
 
     def insert(self, documents: Sequence[bytes]) -> dict[int, Refusal]:
         def send(some: Sequence[int]) -> Written:
             sequence = _Sequence(documents[some[0] : some[-1] + 1])
             written = self._command("insert", documents=[sequence])
-            if written.matched + len(written.refusals) != len(some):  # It stopped short.
+            if written.matched + len(written.refusals) != len(some):  # The server stopped early.
                 raise OperationFailure("it did not account for every document")
             return written
 
@@ -69,10 +70,10 @@ class Bulk:
     def update_each(
         self, keys: Sequence[Any], documents: Sequence[bytes], guard: Any, replacement: Any
     ) -> Written:
-        """Replace each key's document, if it passes the guard, by an expression of it and NEW.
+        """Replaces each key's document that passes `guard` by the expression `replacement`.
 
-        One statement serves hundreds, so the server plans once. That is several times as fast as
-        a statement each, and the guard is still atomic.
+        One statement serves hundreds of keys, so the server plans once. That is several times as
+        fast as a statement for each, and the guard is still atomic.
         """
 
         def statement(some: Sequence[int]) -> dict[str, Any]:
@@ -86,7 +87,8 @@ class Bulk:
             starts = range(0, len(some), _KEYS_A_STATEMENT)
             statements = [statement(some[at : at + _KEYS_A_STATEMENT]) for at in starts]
             written = self._command("update", updates=statements)
-            if written.refusals and len(some) > 1:  # It stopped there, and does not say where.
+            # A statement stops at the first document that is refused, and does not say which.
+            if written.refusals and len(some) > 1:
                 raise OperationFailure(written.refusals[0]["errmsg"])
             return written
 
@@ -94,31 +96,32 @@ class Bulk:
 
     def update(self, statements: list[Any]) -> None:
         """For changes to bookkeeping, which no server should refuse."""
-        self._must("update", "updates", statements)
+        _raise_any(self._send_all("update", statements))
 
     def update_or_refuse(self, statements: list[Any]) -> dict[int, Refusal]:
         """For changes to a user's fields, which a validator may refuse."""
-        refusals: dict[int, Refusal] = {}
-        for start in range(0, len(statements), _MOST_DOCUMENTS // 4):
-            some = statements[start : start + _MOST_DOCUMENTS // 4]
-            written = self._command("update", updates=some)
-            refusals |= {start + at: each for at, each in written.refusals.items()}
-        return refusals
+        return self._send_all("update", statements)
 
     def delete(self, ids: Sequence[Any], guard: Any) -> None:
         starts = range(0, len(ids), 100)  # A key may take 64 KiB.
         queries = ({"_id": {"$in": ids[at : at + 100]}, **guard} for at in starts)
-        self._must("delete", "deletes", [{"q": query, "limit": 0} for query in queries])
+        _raise_any(self._send_all("delete", [{"q": query, "limit": 0} for query in queries]))
 
-    def _must(self, verb: str, name: str, statements: list[Any]) -> None:
-        for start in range(0, len(statements), _MOST_DOCUMENTS // 4):
-            some = statements[start : start + _MOST_DOCUMENTS // 4]
-            for refusal in self._command(verb, **{name: some}).refusals.values():
-                raise OperationFailure(refusal["errmsg"], refusal.get("code"))
+    def _find(self, query: Any, fields: Any) -> list[dict[str, Any]]:
+        return self.collection.find(query, fields, batch_size=_KEYS_IN_A_QUERY).to_list()
+
+    def _send_all(self, verb: str, statements: list[Any]) -> dict[int, Refusal]:
+        refusals: dict[int, Refusal] = {}
+        for start in range(0, len(statements), _MOST_STATEMENTS):
+            some = statements[start : start + _MOST_STATEMENTS]
+            written = self._command(verb, **{f"{verb}s": some})
+            refusals |= {start + at: each for at, each in written.refusals.items()}
+        return refusals
 
     def _narrowing(
         self, documents: Sequence[bytes], send: Callable[[Sequence[int]], Written]
     ) -> Written:
+        """Sends the documents in groups, and splits a refused group until the bad one is alone."""
         matched = 0
         refusals: dict[int, Refusal] = {}
         groups = list(_fitting(documents, range(len(documents))))[::-1]
@@ -129,7 +132,7 @@ class Bulk:
             except (OperationFailure, DocumentTooLarge) as error:
                 if is_outage(error) or as_fatal(error) or isinstance(error, WriteConcernError):
                     raise
-                if len(group) > 1:  # One document had the whole command refused.
+                if len(group) > 1:  # One document made the server refuse the whole command.
                     groups += split(group, ways=8)[::-1]
                     continue
                 written = Written(0, {0: {"errmsg": brief(error)}})
@@ -163,11 +166,19 @@ def explained(refusal: Refusal, what: str = "the result") -> str:
     return f"MongoDB refused {what}: {refusal['errmsg']}{details}"[:1000]
 
 
+def _raise_any(refusals: dict[int, Refusal]) -> None:
+    for refusal in refusals.values():
+        raise OperationFailure(refusal["errmsg"], refusal.get("code"))
+
+
 def _fitting(documents: Sequence[bytes], some: Sequence[int]) -> Iterator[Sequence[int]]:
-    # The keys travel twice beside their documents.
-    nbytes = 3 * sum(map(len, documents[some[0] : some[-1] + 1])) if some else 0
+    """Halves a range of documents until each group fits in one command."""
+    if not some:
+        return
+    # An update holds each key twice more, and a key may be nearly all of its document.
+    nbytes = 3 * sum(map(len, documents[some[0] : some[-1] + 1]))
     if len(some) > 1 and (len(some) > _MOST_DOCUMENTS or nbytes > _MOST_BYTES):
         for half in split(some):
             yield from _fitting(documents, half)
-    elif some:
+    else:
         yield some

@@ -45,10 +45,11 @@ def exported(
 
 
 def write_lines(documents: Iterable[Document], stream: TextIO) -> int:
-    """Returns how many there were."""
+    """Returns how many documents there were."""
     count = 0
-    for count, document in enumerate(documents, 1):  # noqa: B007
+    for document in documents:
         stream.write(as_json(document) + "\n")
+        count += 1
     stream.flush()
     return count
 
@@ -66,7 +67,7 @@ def check_destination(file: Path) -> None:
 
 def save(documents: Iterable[Document], file: Path) -> int:
     """Replaces the file once the new one is whole. Returns how many documents it holds."""
-    target = Path(os.path.realpath(file))  # A link goes on pointing at it.
+    target = Path(os.path.realpath(file))  # If `file` is a link, it stays one.
     try:
         with tempfile.TemporaryDirectory(prefix=".export-", dir=target.parent) as folder:
             draft = Path(folder, "draft")
@@ -97,7 +98,8 @@ def _in_pages(collection: Collection[Document], query: Document) -> Iterator[Doc
     after: list[Any] = []
     while True:
         found = collection.find({"$and": [query, beyond(after)]}, {BOOKKEEPING: 0}, limit=_PAGE)
-        yield from (page := found.sort("_id").hint("_id_").to_list())
+        page = found.sort("_id").hint("_id_").to_list()
+        yield from page
         if len(page) < _PAGE:
             return
         after = [page[-1]["_id"]]

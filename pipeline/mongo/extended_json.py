@@ -39,13 +39,14 @@ def json_bytes(value: Any) -> bytes:
 
 
 def _for_msgspec(value: Any) -> Any:
-    if (kind := type(value)) in _PLAIN or (kind is float and math.isfinite(value)):
+    kind = type(value)
+    if kind in _PLAIN or (kind is float and math.isfinite(value)):
         return value
     if isinstance(value, Mapping):
         return {name: _for_msgspec(inner) for name, inner in value.items()}
     if isinstance(value, list | tuple):
-        is_sound = {float}.issuperset(map(type, value)) and math.isfinite(sum(value))
-        return list(value) if is_sound else list(map(_for_msgspec, value))
+        are_finite_floats = {float}.issuperset(map(type, value)) and math.isfinite(sum(value))
+        return list(value) if are_finite_floats else list(map(_for_msgspec, value))
     if hasattr(value, "__array__") and type(listed := _storable(value)) is not kind:
         return _for_msgspec(listed)
     return msgspec.Raw(as_json(_storable(value)).encode())

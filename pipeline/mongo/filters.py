@@ -16,6 +16,7 @@ from pipeline.mongo.extended_json import EXTENDED_JSON, as_json
 
 _EXAMPLE = """Write it in Extended JSON, as in --where '{"lang": "en", "year": {"$gte": 2020}}'."""
 _SHOWN_CHARACTERS = 300
+_PARSE_ERRORS = ArithmeticError, BSONError, LookupError, RecursionError, TypeError, ValueError
 
 
 def parse_filter(text_or_mapping: str | Mapping[str, Any]) -> dict[str, Any]:
@@ -27,14 +28,7 @@ def parse_filter(text_or_mapping: str | Mapping[str, Any]) -> dict[str, Any]:
         if not isinstance(parsed, dict):
             raise ValueError("it must be an object of fields and conditions")
         bson.encode(parsed, codec_options=EXTENDED_JSON)
-    except (
-        ArithmeticError,
-        BSONError,
-        LookupError,
-        RecursionError,
-        TypeError,
-        ValueError,
-    ) as error:
+    except _PARSE_ERRORS as error:
         raise UsageError(
             f"Cannot read the filter {str(given)[:_SHOWN_CHARACTERS]!r}: {error}. {_EXAMPLE}"
         ) from None

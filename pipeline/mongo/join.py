@@ -44,19 +44,18 @@ def join(
     found = _find(collection, list(distinct.values()), by, fields) if distinct else {}
     found.pop(None, None)
     matched = sum(map(found.__contains__, wanted))
-    if many:
+    if many or by != "_id":
         handed_out: set[int] = set()
         for item, identity in zip(items, wanted, strict=True):
-            item[into] = [_own(document, handed_out) for document in found.get(identity, ())]
-    elif by == "_id":
-        untaken = found.copy()  # A document has one _id, so it is shared only under one value.
+            if many:
+                item[into] = [_own(document, handed_out) for document in found.get(identity, ())]
+            else:
+                item[into] = _own(found.get(identity, _NO_MATCH)[0], handed_out)
+    else:
+        untaken = found.copy()  # The first item with a value gets the document, the rest copies.
         for item, identity in zip(items, wanted, strict=True):
             documents = untaken.pop(identity, None)
             item[into] = documents[0] if documents else _copy(found.get(identity, _NO_MATCH)[0])
-    else:
-        handed_out = set()
-        for item, identity in zip(items, wanted, strict=True):
-            item[into] = _own(found.get(identity, _NO_MATCH)[0], handed_out)
     _tally(f"{on!r} with {collection.name}.{by}", len(items), matched, list(distinct.values()), on)
     return items
 
@@ -86,22 +85,10 @@ def _identities(values: list[Any]) -> list[Hashable]:
 def _find(
     collection: "Collection[Any]", values: list[Any], by: str, fields: Iterable[str] | None
 ) -> dict[Hashable, list[Any]]:
-    plain, exact = (values, []) if all_are(values, int, str) else ([], [])
-    for value in () if plain else values:
-        if isinstance(value, Mapping) or is_pattern(value):  # In $in, these act as queries.
-            exact.append({by: {"$eq": value}})
-        else:
-            plain.append(bson_scalar(value))
-    query = {"$or": [{by: {"$in": plain}}, *exact]} if exact else {by: {"$in": plain}}
-    names = None if fields is None else [fields] if isinstance(fields, str) else list(fields)
-    unasked = names is not None and not any(f"{by}.".startswith(f"{name}.") for name in names)
-    projection = None if names is None else [*names, by] if unasked else names
-    top = by.partition(".")[0]
-    hidden = unasked and top != "_id" and all(name.partition(".")[0] != top for name in names or ())
-
+    projection, hidden = _projection(fields, by)
     if not all_are(values, int) and _has_collation(collection):
-        return _paired_by_server(collection, values, by, projection, top if hidden else None)
-    documents = collection.find(query, projection, batch_size=2**20).to_list()
+        return _paired_by_server(collection, values, by, projection, hidden)
+    documents = collection.find(_query(values, by), projection, batch_size=2**20).to_list()
     if by == "_id":
         identities = _identities([document["_id"] for document in documents])
         return {each: [document] for each, document in zip(identities, documents, strict=True)}
@@ -110,12 +97,36 @@ def _find(
         for identity in set(map(comparable, _values_at(document, by.split(".")))):
             found.setdefault(identity, []).append(document)
         if hidden:
-            document.pop(top, None)
+            document.pop(hidden, None)
     return found
 
 
+def _query(values: list[Any], by: str) -> dict[str, Any]:
+    if all_are(values, int, str):
+        return {by: {"$in": values}}
+    plain, exact = [], []
+    for value in values:
+        if isinstance(value, Mapping) or is_pattern(value):  # In $in, these act as queries.
+            exact.append({by: {"$eq": value}})
+        else:
+            plain.append(bson_scalar(value))
+    return {"$or": [{by: {"$in": plain}}, *exact]} if exact else {by: {"$in": plain}}
+
+
+def _projection(fields: Iterable[str] | None, by: str) -> tuple[list[str] | None, str | None]:
+    """The fields to fetch, and the one that is fetched only to match on and is then removed."""
+    if fields is None:
+        return None, None
+    names = [fields] if isinstance(fields, str) else list(fields)
+    if any(f"{by}.".startswith(f"{name}.") for name in names):
+        return names, None
+    top = by.partition(".")[0]
+    is_wanted = top == "_id" or any(name.partition(".")[0] == top for name in names)
+    return [*names, by], None if is_wanted else top
+
+
 def _has_collation(collection: "Collection[Any]") -> bool:
-    """Whether the server has its own idea of equal texts there, as when it ignores their case."""
+    """Whether the collection has its own rule for equal texts, such as one that ignores case."""
     place, now = (id(collection.database.client), collection.full_name), time.monotonic()
     known, until = _collations.get(place, (False, 0.0))
     if now > until:
@@ -132,7 +143,7 @@ def _paired_by_server(
     hidden: str | None,
 ) -> dict[Hashable, list[Any]]:
     asked = [value for value in values if not isinstance(value, list)]  # $lookup would unwind it.
-    shaping = [{"$project": dict.fromkeys(projection or ["_id"], 1)}] * (projection is not None)
+    shaping = [] if projection is None else [{"$project": dict.fromkeys(projection or ["_id"], 1)}]
     lookup = {"from": collection.name, "localField": "v", "foreignField": by, "as": "found"}
     stages: list[dict[str, Any]] = [
         {"$limit": 1},

@@ -12,7 +12,7 @@ _POLL_SECONDS = 0.02
 
 
 def outlast_writes(collection: Collection[Any]) -> None:
-    """Wait for those of our writes to the collection that the server is working on now."""
+    """Waits for those of our writes to the collection that the server is working on now."""
     try:
         pending = _under_way(collection)
         while pending:
@@ -26,7 +26,7 @@ def outlast_writes(collection: Collection[Any]) -> None:
 def _under_way(collection: Collection[Any]) -> set[Any]:
     client, name = collection.database.client, collection.name
     command = [{f"command.{verb}": name} for verb in ("insert", "update", "delete")]
-    # A write shows first as nothing, then as its command, and then as each of its statements.
+    # $currentOp shows a write first as "none", then as its command, and then as each statement.
     phases = [
         {"op": "none"},
         {"ns": f"{collection.database.name}.$cmd", "$or": command},

@@ -1,7 +1,7 @@
 """Rewrites a filter so that it matches a document as it was before a job set its fields there.
 
 Otherwise a backfill, such as {"size": {"$exists": false}}, would stop matching each document that
-it had done. The mark tells which fields are the job's, and `was` has what stood there before.
+it had done. The mark says which fields are the job's, and which of those were null before.
 """
 
 from typing import Any
@@ -42,9 +42,8 @@ def _clause(path: str, condition: Any, job: str) -> dict[str, Any]:
     if_foreign = {path: condition, own: {"$ne": _top(path)}}
     if _needs_a_value(condition):  # This form can still use an index on the field.
         return if_foreign
-    return {
-        "$or": [if_foreign, {f"{mark_path(job)}.{FORMER_NULLS}.{path}": condition, own: _top(path)}]
-    }
+    if_own = {f"{mark_path(job)}.{FORMER_NULLS}.{path}": condition, own: _top(path)}
+    return {"$or": [if_foreign, if_own]}
 
 
 def _needs_a_value(condition: Any) -> bool:

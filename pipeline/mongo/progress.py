@@ -37,8 +37,8 @@ from pipeline.records.identity import comparable
 from pipeline.records.plain import all_are
 
 _WHOLE = Stored(whole=True)
-_SPARSEST_SPAN = 3  # One scan costs the server a fifth of a span for each key.
-_SPANS_A_QUERY = 256  # Planning grows faster than their number.
+_SPARSEST_SPAN = 3  # One scan is cheaper than a span for each key, while a third are wanted.
+_SPANS_A_QUERY = 256  # The time to plan a query grows faster than its number of spans.
 
 
 class Comparison(Struct):
@@ -46,7 +46,7 @@ class Comparison(Struct):
 
     stored: list[Stored | None]
     unchanged: list[bool]
-    sources: list[bytes]  # Of what is stored.
+    sources: list[bytes]  # The digest of the source that made each stored result.
 
 
 def marks_collection(db: Db, info: JobInfo) -> Collection[dict[str, Any]]:
@@ -94,7 +94,8 @@ def find(
     collection = marks_collection(db, info).with_options(read_concern=ReadConcern("majority"))
     wholes = {comparable(id): mark for id, mark in _marks(collection, info, {"_id": {"$in": keys}})}
     parts: dict[Hashable, dict[int, Any]] = defaultdict(dict)
-    if _has_parts(collection, info) if known.parts is None else known.parts:
+    has_parts = _has_parts(collection, info) if known.parts is None else known.parts
+    if has_parts:
         for query in _queries_for_parts(keys):
             for id, mark in _marks(collection, info, query):
                 if PART_COUNT in mark:
@@ -136,21 +137,20 @@ def _queries_for_parts(keys: list[Any]) -> list[dict[str, Any]]:
 
 
 def refresh(bulk: Bulk, info: JobInfo, chunk: Chunk) -> None:
-    """Give the records' stored documents the chunk's fingerprints."""
+    """Gives the records' stored documents the chunk's fingerprints."""
     path = f"{mark_path(info.name)}.{FINGERPRINT}"
-    bulk.update(
-        [
-            {"q": {"_id": {"$eq": each}, path: {"$exists": True}}, "u": {"$set": {path: new}}}
-            for key, new, stored in zip(chunk.keys, chunk.fingerprints, chunk.stored, strict=True)
-            for each in stored_ids(key, stored)
-        ]
-    )
+    statements = [
+        {"q": {"_id": {"$eq": each}, path: {"$exists": True}}, "u": {"$set": {path: new}}}
+        for key, new, stored in zip(chunk.keys, chunk.fingerprints, chunk.stored, strict=True)
+        for each in stored_ids(key, stored)
+    ]
+    bulk.update(statements)
 
 
 def _marks(collection: Collection[Any], info: JobInfo, query: Any) -> list[tuple[Any, Any]]:
-    path = f"{BOOKKEEPING}.{info.name}"
+    path = mark_path(info.name)
     marks = []
-    hint = [("_id", 1)] if "$or" in query else None  # Or each span is planned apart.
+    hint = [("_id", 1)] if "$or" in query else None  # Otherwise each span is planned on its own.
     for document in collection.find(query, {path: 1}, batch_size=2**20, hint=hint).to_list():
         ours = document.get(BOOKKEEPING)
         if type(ours) is dict and type(mark := ours.get(info.name)) is dict:
@@ -182,7 +182,8 @@ def stored_keys(
     wanted = {f"{mark_path(info.name)}.{name}": 1 for name in (PART_COUNT, SOURCE)}
     query = {**results_of(info.name), **beyond(after)}
     found = marks_collection(db, info).find(query, wanted, batch_size=limit, limit=limit)
-    page, keys = found.sort("_id").to_list(), []
+    page = found.sort("_id").to_list()
+    keys = []
     for document in page:
         id, mark = document["_id"], document[BOOKKEEPING][info.name]
         keys.append((id["key"] if PART_COUNT in mark else id, mark.get(SOURCE, b"")))

@@ -8,7 +8,7 @@ import struct
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from typing import Any, NamedTuple
 
 import bson
@@ -34,6 +34,7 @@ from pipeline.mongo.filters import as_refusal, parse_filter
 from pipeline.mongo.own_fields import as_if_absent
 from pipeline.mongo.progress import listing
 from pipeline.mongo.sharding import SHARED_ID
+from pipeline.mongo.values import document_bounds
 from pipeline.protocol.orders import Id, Inspect, Inspected, Query
 from pipeline.records.identity import comparable
 
@@ -42,21 +43,19 @@ CODEC: CodecOptions[dict[str, Any]] = CodecOptions(
     datetime_conversion=DatetimeConversion.DATETIME_AUTO,
 )
 _LENIENT = CODEC.with_options(unicode_decode_error_handler="replace")
-_ALL = 2**30  # As a limit, it leaves a page only that of a reply's size.
-_length_at = struct.Struct("<i").unpack_from
+_ALL = 2**30  # With this limit, only the size of a reply ends a page.
 
 encoded = partial(bson.encode, codec_options=CODEC)
 decoded = partial(bson.decode, codec_options=CODEC)
 
-Sieve = Callable[
-    [bytes], tuple[bytes, int]
-]  # Takes documents out, never the last, and counts them.
+# Takes documents out of a raw batch, but never the last. Returns the rest, and how many it took.
+Sieve = Callable[[bytes], tuple[bytes, int]]
 
 
 class Page(NamedTuple):
     documents: list[dict[str, Any]]
-    errors: dict[int, str]  # Of those that hold little but their `_id`.
-    is_all: bool
+    errors: dict[int, str]  # By position. Only the `_id` of such a document can be relied on.
+    is_all: bool  # No more documents match.
     sieved: int = 0  # Documents that were read, and left out.
 
 
@@ -88,19 +87,24 @@ def projection(query: Query) -> dict[str, int] | None:
         ".".join([first, *takewhile(lambda name: not name.isdecimal(), rest)])
         for first, *rest in (path.split(".") for path in (*query.fields, "_id"))
     }
-    paths |= {BOOKKEEPING} if query.is_results else set()
+    if query.is_results:
+        paths.add(BOOKKEEPING)
     outermost = (path for path in paths if not any(path.startswith(f"{p}.") for p in paths))
     return dict.fromkeys(sorted(outermost), 1)
 
 
 def take_bookkeeping(document: dict[str, Any], job: str, in_place: bool) -> dict[str, Any]:
-    """Make the document a record. Returns what its bookkeeping held."""
+    """Makes the document a record by taking out our bookkeeping, and returns that.
+
+    In place, it also takes out the fields that the job has added.
+    """
     if type(marks := document.pop(BOOKKEEPING, None)) is not dict:
         return {}
-    for name, mark in marks.items() if in_place else ():
-        # The fields of a job that comes after this one are made from its result.
-        if type(mark) is dict and (name == job or job in mark.get(UPSTREAM_JOBS, ())):
-            _take_fields(document, mark)
+    if in_place:
+        for name, mark in marks.items():
+            # A job that comes after this one made its fields from this one's, so they go too.
+            if type(mark) is dict and (name == job or job in mark.get(UPSTREAM_JOBS, ())):
+                _take_fields(document, mark)
     return marks
 
 
@@ -126,12 +130,15 @@ def inspect(db: Db, order: Inspect) -> Inspected:
     if order.needs_field:
         _require_field(source, order.needs_field)
     hello = source.database.command("hello")
-    is_plain, is_sharded = listed.get("type") == "collection", hello.get("msg") == "isdbgrid"
+    now = number_of(hello.get("operationTime"))
+    if listed.get("type") != "collection":
+        return Inspected(0, now, has_stream=False, ids_may_repeat="view")
+    is_sharded = hello.get("msg") == "isdbgrid"
     return Inspected(
-        source.estimated_document_count() if is_plain else 0,
-        number_of(hello.get("operationTime")),
-        has_stream=is_plain and ("setName" in hello or is_sharded),
-        ids_may_repeat="view" if not is_plain else "sharded" if is_sharded else "",
+        source.estimated_document_count(),
+        now,
+        has_stream="setName" in hello or is_sharded,
+        ids_may_repeat="sharded" if is_sharded else "",
     )
 
 
@@ -154,13 +161,16 @@ def page_after(
     page = _page(db, query, beyond(after), limit, None if query.ids_may_repeat else sieve)
     if not query.ids_may_repeat or page.is_all:
         return page
-    # The next page starts beyond the last `_id`, so this one must hold all who share that.
-    last = comparable(id := page.documents[-1]["_id"])
+    # The next page starts beyond this one's last `_id`, so the documents that share an `_id` must
+    # be on one page. Those with the last `_id` wait for the next, unless they fill this one.
+    id = page.documents[-1]["_id"]
+    last = comparable(id)
     count = sum(comparable(each["_id"]) != last for each in page.documents)
     if count:
         errors = {at: error for at, error in page.errors.items() if at < count}
         return Page(page.documents[:count], errors, False)
-    if not (page := page_of(db, query, [id])).is_all:
+    page = page_of(db, query, [id])
+    if not page.is_all:
         raise InputError(
             f"Over 16 MiB of {query.collection}'s rows have the _id {as_json(id)}. Have the view "
             "give each row an _id of its own, or read less of each with --fields."
@@ -176,9 +186,9 @@ def page_of(db: Db, query: Query, keys: list[Any]) -> Page:
 def _page(
     db: Db, query: Query, which: dict[str, Any], limit: int, sieve: Sieve | None = None
 ) -> Page:
-    """One reply of the server's, which is at most 16 MiB."""
+    """Reads one reply from the server, which is at most 16 MiB."""
     where = parse_filter(query.where or "{}")
-    # What may yet be rolled back would leave a result with no record, and no change to tell of it.
+    # A write that is rolled back would leave a result with no record, and no event to say so.
     source = source_of(db, query).with_options(read_concern=ReadConcern("majority"))
     try:
         with db.client.start_session() if query.since else contextlib.nullcontext() as session:
@@ -199,7 +209,9 @@ def _page(
         raise as_refusal(error, where) or UsageError(
             f"MongoDB refuses to read {query.collection}: {brief(error)}. Check --fields."
         ) from None
-    data, sieved = sieve(data) if sieve and data else (data, 0)
+    sieved = 0
+    if sieve and data:
+        data, sieved = sieve(data)
     errors: dict[int, str] = {}
     try:
         documents = bson.decode_all(data, CODEC)
@@ -216,34 +228,33 @@ def _check_ids(query: Query, documents: list[dict[str, Any]], errors: dict[int, 
             f"The view {query.collection} has rows without an _id, by which it is read in pages. "
             "Have the view give each row an _id."
         )
-    counts = Counter(comparable(each["_id"]) for each in documents if query.is_keyed_by_id)
+    if not query.is_keyed_by_id:
+        return
+    counts = Counter(comparable(each["_id"]) for each in documents)
     for at, id in enumerate(each["_id"] for each in documents):
-        if counts[comparable(id)] > 1 and query.ids_may_repeat == "view":
+        if counts[comparable(id)] == 1:
+            continue
+        if query.ids_may_repeat == "view":
             raise InputError(
                 f"Several rows of the view {query.collection} have the _id {as_json(id)}. Name "
                 "a field that tells them apart with --key."
             )
-        if counts[comparable(id)] > 1:
-            errors[at] = SHARED_ID
+        errors[at] = SHARED_ID
 
 
 def _one_by_one(data: bytes, errors: dict[int, str]) -> Iterator[dict[str, Any]]:
-    start = number = 0
-    while start < len(data):
-        one = data[start : (start := start + _length_at(data, start)[0])]
+    for number, (start, end) in enumerate(pairwise(document_bounds(data))):
         try:
-            yield bson.decode(one, CODEC)
+            yield decoded(data[start:end])
         except bson.errors.InvalidBSON as error:
             errors[number] = f"The document cannot be decoded: {error}. Write it again."
-            yield {"_id": _first_value(one)}
-        number += 1
+            yield {"_id": _id_in(data[start:end])}
 
 
-def _first_value(document: bytes) -> Any:
-    """The server puts `_id` first. Where it ends shows only in what decodes."""
+def _id_in(document: bytes) -> Any:
+    """The server puts `_id` first, so it is in the shortest start of the document that decodes."""
     for end in range(9, len(document)):
+        start = struct.pack("<i", end + 1) + document[4:end] + b"\0"
         with contextlib.suppress(bson.errors.InvalidBSON):
-            return bson.decode(struct.pack("<i", end + 1) + document[4:end] + b"\0", _LENIENT)[
-                "_id"
-            ]
+            return bson.decode(start, _LENIENT)["_id"]
     return None

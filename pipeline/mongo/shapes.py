@@ -12,13 +12,12 @@ import pyarrow as pa
 from bson import Binary, Decimal128, Int64, ObjectId
 
 from pipeline.mongo.extended_json import as_json
-from pipeline.mongo.values import VECTOR_SUBTYPE
+from pipeline.mongo.values import FLOAT32_HEADER, VECTOR_SUBTYPE
 
-_MOST_FIELDS = 1_000  # Beyond it the names are data, such as words, and there is no end to them.
+_MOST_FIELDS = 1_000  # With more, the names are probably data, such as words, and never end.
 _DEEPEST = 24  # Parquet's readers refuse a schema that is nested as deeply as MongoDB allows.
 _EXACT_IN_A_FLOAT = 2**53
 _DECIMAL_DIGITS = 38
-_FLOAT32_HEADER = b"\x27\x00"
 
 
 class Column(NamedTuple):
@@ -46,10 +45,10 @@ class Shape:
     """What the values that were added have in common. Its size does not grow with their number."""
 
     def __init__(self, depth: int = 0) -> None:
-        self.count = 0  # Of the values that are not null.
+        self.count = 0  # How many values were not null.
         self.fields: defaultdict[str, Shape] = defaultdict(lambda: Shape(depth + 1))
         self._depth = depth
-        self._kinds: set[type] = set()  # A vector is an ndarray, and what has no type an object.
+        self._kinds: set[type] = set()  # ndarray stands for a vector, and object for any JSON.
         self._members: Shape | None = None
         self._vector_lengths: set[int] = set()
         self._has_huge_integer = False
@@ -72,7 +71,7 @@ class Shape:
         elif kind is np.ndarray or (kind is list and _is_float32(value)):
             kind = np.ndarray
             self._vector_lengths.add(len(value))
-            self._member_shape().add(0.0)  # For when other documents have lists here.
+            self._member_shape().add(0.0)  # Other documents may have plain lists in this field.
         elif kind is list:
             members = self._member_shape()
             for member in value:
@@ -92,7 +91,8 @@ class Shape:
             return Column(decimal, Decimal128.to_decimal)
         if kinds == {np.ndarray}:
             length, *others = self._vector_lengths
-            return Column(pa.list_(pa.float32(), -1 if others or not length else length), _unpacked)
+            is_fixed = length and not others
+            return Column(pa.list_(pa.float32(), length if is_fixed else -1), _unpacked)
         if kinds <= {np.ndarray, list}:
             return _list_of(self._member_shape().column())
         if kinds == {dict} and self.fields:
@@ -140,11 +140,11 @@ def _storage(column: Column) -> pa.DataType:
 def _unpacked(value: Any) -> Any:
     if type(value) is not Binary or value.subtype != VECTOR_SUBTYPE:
         return value
-    if value.startswith(_FLOAT32_HEADER):
-        return np.frombuffer(value, "<f4", offset=len(_FLOAT32_HEADER))
+    if value.startswith(FLOAT32_HEADER):
+        return np.frombuffer(value, "<f4", offset=len(FLOAT32_HEADER))
     return value.as_vector().data
 
 
 def _is_float32(values: list[Any]) -> bool:
-    """As the vectors of a job with `vectors = "array"` are."""
+    """Whether float32 holds them exactly, as it does the vectors of `vectors = "array"`."""
     return set(map(type, values)) == {float} and array("f", values).tolist() == values

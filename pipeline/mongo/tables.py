@@ -22,7 +22,7 @@ _FORMULA = re.compile(r"[\t\r\n]|\s*[-=+@－＝＋＠]")
 
 
 def write_table(documents: Iterable[dict[str, Any]], file: Path, as_csv: bool) -> int:
-    """Returns how many there were. They wait on disk, since the last may change the columns."""
+    """Returns how many documents there were. They wait on disk, as the last may add a column."""
     whole = Shape()
     with tempfile.TemporaryFile(dir=file.parent) as waiting, file.open("wb") as out:
         for document in documents:
@@ -36,7 +36,8 @@ def write_table(documents: Iterable[dict[str, Any]], file: Path, as_csv: bool) -
         else:
             schema = pa.schema((name, column.type) for name, column in columns.items())
             schema = _with_hint_for_pandas(schema, whole)
-        with (csv.CSVWriter if as_csv else parquet.ParquetWriter)(out, schema) as writer:
+        writer_class = csv.CSVWriter if as_csv else parquet.ParquetWriter
+        with writer_class(out, schema) as writer:
             for batch in _batches(waiting, _BATCH_CELLS // len(columns)):
                 arrays = [
                     pa.array([column.cell(each.get(name)) for each in batch], column.type)
@@ -47,7 +48,8 @@ def write_table(documents: Iterable[dict[str, Any]], file: Path, as_csv: bool) -
 
 
 def _batches(waiting: IO[bytes], most_rows: int) -> Iterator[list[Any]]:
-    batch, start = [], waiting.seek(0)
+    waiting.seek(0)
+    batch, start = [], 0
     for document in bson.decode_file_iter(waiting, EXTENDED_JSON):
         batch.append(document)
         if len(batch) >= most_rows or waiting.tell() - start >= _BATCH_BYTES:
@@ -58,7 +60,7 @@ def _batches(waiting: IO[bytes], most_rows: int) -> Iterator[list[Any]]:
 
 
 def _with_hint_for_pandas(schema: pa.Schema, whole: Shape) -> pa.Schema:
-    """Or it would read integers with gaps as floats, and round the large ones."""
+    """Without the hint, pandas reads integers with gaps as floats, and rounds the large ones."""
     gappy = [
         {"name": field.name, "pandas_type": "int64", "numpy_type": "Int64", "metadata": None}
         for field in schema
@@ -80,4 +82,5 @@ def _as_text(value: Any) -> str:
 
 
 def _defused(text: str) -> str:
+    """Keeps a spreadsheet from running the text as a formula."""
     return f"'{text}" if _FORMULA.match(text) else text

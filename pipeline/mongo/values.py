@@ -17,7 +17,7 @@ from pipeline.records.identity import bson_scalar
 DOCUMENT_BYTES = 16 * 2**20
 VECTOR_SUBTYPE = 9
 FLOAT32_HEADER = b"\x27\x00"
-_FIRST_MEMBER = 10  # Of the array in {"": [...]}.
+_FIRST_MEMBER = 10  # Where the array's first member starts in the BSON of {"": [...]}.
 _length_at = struct.Struct("<i").unpack_from
 _PLAIN = {str, int, float, bool, bytes, type(None)}
 _PANDAS_MISSING = {"NAType", "NaTType"}  # By name, since pandas is slow to import, or absent.
@@ -52,7 +52,7 @@ class BsonEncoder:
         return bson.encode(document, False, self._options)
 
     def encode_all(self, documents: list[dict[str, Any]]) -> list[bytes] | None:
-        """One call of the encoder costs as much as a small document. None if any is at fault."""
+        """Encodes in one call, as a call costs as much as a small document. None if any fails."""
         try:
             data = bson.encode({"": documents}, False, self._options)
         except Exception:
@@ -71,7 +71,7 @@ class BsonEncoder:
         return self._converted(value)
 
     def column(self, column: Any) -> Iterable[Any]:
-        """Its rows, converted all at once where they are plain numbers."""
+        """The column's rows. An array of numbers is converted all at once."""
         if type(column).__name__ != "ndarray" or column.dtype.kind not in "biuf":
             return column  # type: ignore[no-any-return]
         if column.ndim != 2 or not self._is_binary(column):
@@ -101,9 +101,8 @@ class BsonEncoder:
         if array.dtype.kind == "M":
             return array.astype("datetime64[ms]").tolist()
         if array.ndim == 1 and self._is_binary(array):
-            return Binary(
-                FLOAT32_HEADER + array.astype("<f4", copy=False).tobytes(), VECTOR_SUBTYPE
-            )
+            numbers = array.astype("<f4", copy=False).tobytes()
+            return Binary(FLOAT32_HEADER + numbers, VECTOR_SUBTYPE)
         return self.storable(array.tolist()) if array.dtype.hasobject else array.tolist()
 
     def _alone(self, value: Any) -> bytes:
@@ -112,7 +111,8 @@ class BsonEncoder:
     def _faults(self, value: Any, path: str) -> Iterator[str]:
         if isinstance(value, Mapping | list | tuple):
             named = isinstance(value, Mapping)
-            for name, inner in value.items() if isinstance(value, Mapping) else enumerate(value):
+            members = value.items() if isinstance(value, Mapping) else enumerate(value)
+            for name, inner in members:
                 if named and (not isinstance(name, str) or "\0" in name):
                     yield f"Cannot store {path or 'the result'!r}: {name!r} is no name for a field."
                 yield from self._faults(inner, f"{path}.{name}".lstrip("."))
@@ -140,6 +140,15 @@ def members_of(data: bytes, count: int) -> list[bytes]:
         end = start + _length_at(data, start)[0]
         members.append(data[start:end])
     return members
+
+
+def document_bounds(data: bytes) -> list[int]:
+    """Where each document of a raw batch starts, followed by where the last one ends."""
+    bounds, end = [0], 0
+    while end < len(data):
+        end += _length_at(data, end)[0]
+        bounds.append(end)
+    return bounds
 
 
 def _holds_missing(value: Any) -> bool:

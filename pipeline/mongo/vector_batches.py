@@ -11,12 +11,10 @@ from bson.codec_options import CodecOptions
 from numpy.lib.stride_tricks import sliding_window_view
 
 from pipeline.mongo.documents import BOOKKEEPING, FINGERPRINT, SOURCE, marks_in
-from pipeline.mongo.values import FLOAT32_HEADER, VECTOR_SUBTYPE, vectors_as_lists
+from pipeline.mongo.values import FLOAT32_HEADER, VECTOR_SUBTYPE, document_bounds, vectors_as_lists
 
 Array = numpy.ndarray[Any, Any]
 Document = dict[str, Any]
-
-_length_at = struct.Struct("<i").unpack_from
 
 
 class OtherVectors(Exception):
@@ -24,11 +22,11 @@ class OtherVectors(Exception):
 
 
 class VectorBatch:
-    """Documents of an `_id`, a vector and marks.
+    """Documents that each hold an `_id`, a vector and marks.
 
     Decoding them takes longer than all the rest of a search. Usually they differ only in their
-    `_id`s, numbers, fingerprints and sources. Then the first speaks for all, and the numbers are
-    cut out.
+    `_id`s, numbers, fingerprints and sources. Then only the first is decoded, and the numbers are
+    cut out of the raw bytes.
     """
 
     def __init__(
@@ -40,28 +38,30 @@ class VectorBatch:
         is_left_out: Callable[[Document], bool] = lambda _: False,
     ) -> None:
         self._data, self._codec = data, codec
-        self._bounds, end = [0], 0
-        while end < len(data):
-            self._bounds.append(end := end + _length_at(data, end)[0])
-        self.kinds = [self.document(0)]  # One for each row, or one for them all.
-        self.of_others = 0  # Those that are left out, whose rows are NaN.
+        self._bounds = document_bounds(data)
+        self.kinds = [self.document(0)]  # Every document, or only the first if all are alike.
+        self.of_others = 0  # How many documents are left out. Their rows are NaN.
         rows = None if is_left_out(self.kinds[0]) else self._cut_out(self.kinds[0], field, size)
         if rows is None:
             self.kinds = bson.decode_all(data, codec)
             left_out = list(map(is_left_out, self.kinds))
-            vectors = (
-                None if out else x.get(field) for x, out in zip(self.kinds, left_out, strict=True)
-            )
-            rows, self.of_others = as_matrix(list(vectors), size), sum(left_out)
+            vectors = [
+                None if is_out else document.get(field)
+                for document, is_out in zip(self.kinds, left_out, strict=True)
+            ]
+            rows, self.of_others = as_matrix(vectors, size), sum(left_out)
         self.rows: Array = rows
 
     def document(self, row: int) -> Document:
-        found: Document = bson.decode(self._data[slice(*self._bounds[row : row + 2])], self._codec)
+        start, end = self._bounds[row : row + 2]
+        found: Document = bson.decode(self._data[start:end], self._codec)
         return found
 
     def _cut_out(self, first: Document, field: str, size: int) -> Array | None:
+        """The vectors, if every document ends as the first does, apart from what may vary."""
+
         def tail(numbers: bytes, fingerprints: bytes) -> Array:
-            """What follows the `_id`, with those parts filled with the given bytes."""
+            """The first document after its `_id`, with what may vary filled with these bytes."""
             filled = {name: value for name, value in first.items() if name != "_id"}
             filled[field] = bson.Binary(FLOAT32_HEADER + numbers * 4 * size, VECTOR_SUBTYPE)
             for name, mark in marks_in(first).items():
@@ -74,7 +74,8 @@ class VectorBatch:
         if not isinstance(first.get(field), bson.Binary) or numpy.diff(bounds).min() < len(blank):
             return None
         windows = sliding_window_view(numpy.frombuffer(self._data, numpy.uint8), len(blank))
-        tails, fixed = windows[bounds[1:] - len(blank)], blank == tail(b"\1", b"\1")
+        tails = windows[bounds[1:] - len(blank)]
+        fixed = blank == tail(b"\1", b"\1")
         if (tails[:, fixed] != blank[fixed]).any():
             return None
         start = (blank != tail(b"\1", b"\0")).argmax()
@@ -83,7 +84,7 @@ class VectorBatch:
 
 
 def as_matrix(values: list[Any], size: int) -> Array:
-    """From stored vectors of any form. One that someone has overwritten gives a row of NaN."""
+    """Takes stored vectors of any form. A value that is no vector gives a row of NaN."""
     rows = numpy.full((len(values), size), numpy.nan)
     for row, value in zip(rows, values, strict=True):
         with contextlib.suppress(TypeError, ValueError, struct.error):
@@ -99,7 +100,7 @@ def as_matrix(values: list[Any], size: int) -> Array:
 
 
 def cosines(rows: Array, vector: Array) -> Array:
-    """NaN for a row with no direction. Without BLAS, whose sums depend on a row's place."""
+    """A row of zeros scores NaN. It avoids BLAS, whose sums depend on a row's position."""
     with numpy.errstate(all="ignore"):
         lengths = numpy.sqrt(numpy.einsum("ij,ij->i", rows, rows)) * numpy.linalg.norm(vector)
         scores: Array = numpy.einsum("ij,j->i", rows, vector) / lengths

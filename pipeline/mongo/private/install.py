@@ -1,5 +1,6 @@
-"""Finds or fetches the mongod that the private server runs. Its licence keeps it out of ours."""
+"""Finds or fetches the private server's mongod, whose licence keeps it out of this package."""
 
+import contextlib
 import os
 import shutil
 import subprocess
@@ -24,14 +25,11 @@ def find_mongod() -> Path:
         if (found := shutil.which("mongod")) and _is_of_series(found):
             return Path(found)
         home.mkdir(parents=True, exist_ok=True)
-        lock = Lock(home / "install.lock")
-        try:
+        with contextlib.closing(Lock(home / "install.lock")) as lock:
             lock.acquire(wait=True)
             if not complete.exists():
                 _install(prefix, home / "packages")
                 complete.touch()
-        finally:
-            lock.close()
     return prefix / "bin/mongod"
 
 

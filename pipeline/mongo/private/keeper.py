@@ -43,7 +43,8 @@ def main() -> None:
             server.terminate()
             server.send_signal(signal.SIGCONT)
             events.get()
-            # The keeper's lock goes first, so whoever waits for the users' lock starts a new one.
+            # The keeper's lock is released first, so that a command which is waiting for the
+            # users' lock finds no keeper, and starts a new one.
             os.closerange(3, users.descriptor)
             os.closerange(users.descriptor + 1, 2**16)
             os._exit(0)
@@ -52,10 +53,9 @@ def main() -> None:
             failures = failures + 1 if time.monotonic() - started < 60 else 1
             time.sleep(0.5)
     lines = (folder / "mongod.log").read_text(errors="replace").splitlines()[-400:]
-    grave = [line for line in lines if '"s":"F"' in line or '"s":"E"' in line] or lines
-    (folder / "problem.txt").write_text(
-        f"exit status {server.returncode}. {''.join(grave[:1])[:800]}"
-    )
+    errors = [line for line in lines if '"s":"F"' in line or '"s":"E"' in line] or lines
+    first_error = errors[0][:800] if errors else ""
+    (folder / "problem.txt").write_text(f"exit status {server.returncode}. {first_error}")
     os._exit(1)
 
 

@@ -49,21 +49,20 @@ class PrivateServer:
             raise
 
     def tend(self) -> None:
-        """Start a keeper if there is none. Raises if the last one gave up."""
+        """Starts a keeper if there is none. Raises if the last one gave up."""
         if self._keeper and self._keeper.poll() is None:
             return
-        lock = Lock(self.folder / KEEPER_LOCK)
-        try:
+        with contextlib.closing(Lock(self.folder / KEEPER_LOCK)) as lock:
             if not lock.acquire():
                 return
             gave_up = self._keeper is not None and self._keeper.returncode > 0
             if gave_up or (self.folder / PROBLEM).exists():
                 raise CannotFinish(self._problem())
+            keeper = python_command(
+                "pipeline.mongo.private.keeper", self._mongod, self.folder, self._socket
+            )
             self._keeper = subprocess.Popen(
-                self._as_owner
-                + python_command(
-                    "pipeline.mongo.private.keeper", self._mongod, self.folder, self._socket
-                ),
+                self._as_owner + keeper,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
@@ -72,8 +71,6 @@ class PrivateServer:
                 cwd="/",
                 process_group=0,
             )
-        finally:
-            lock.close()
 
     def is_up(self) -> bool:
         self.tend()
@@ -137,11 +134,12 @@ def _socket_path(folder: Path, owner: os.stat_result) -> Path:
     plain = all(each.isascii() and (each.isalnum() or each in "/._-") for each in str(path))
     if plain and len(str(path)) <= _LONGEST_SOCKET_PATH:
         return path
-    home = Path(f"/tmp/pipeline-{owner.st_uid or os.getuid()}")
+    uid = owner.st_uid or os.getuid()
+    home = Path(f"/tmp/pipeline-{uid}")
     with contextlib.suppress(FileExistsError):
         home.mkdir(mode=0o700)
         hand_over(home, owner)
     found = home.lstat()
-    if found.st_uid != (owner.st_uid or os.getuid()) or stat.S_IMODE(found.st_mode) & 0o077:
+    if found.st_uid != uid or stat.S_IMODE(found.st_mode) & 0o077:
         raise CannotFinish(f"{home} is open to other users. Remove it, or shorten state_dir.")
     return home / f"{hashlib.sha256(os.fsencode(folder)).hexdigest()[:16]}.sock"
