@@ -22,7 +22,7 @@ _TAR_BLOCK_BYTES = 512
 
 
 def decompressed(stream: io.BufferedReader) -> io.BufferedReader:
-    """The content decides the compression. One `peek` at the result gives a full buffer."""
+    """Detects the compression from the content. One `peek` at the result gives a full buffer."""
     start = stream.peek()
     if start.startswith(b"\x1f\x8b\0"):  # Not gzip, but the length of a BSON document.
         return stream
@@ -38,7 +38,7 @@ def buffered(stream: Any) -> io.BufferedReader:
 class _Nameless(io.RawIOBase):
     """Hides a member's name, which xopen would believe over its content."""
 
-    closed = False  # Asked for at each line, and slow as a property.
+    closed = False  # The buffered reader checks this for each line, and a property is slow.
 
     def __init__(self, stream: Any) -> None:
         self._stream = stream
@@ -68,7 +68,9 @@ def members_of(stream: io.BufferedReader, note: Callable[[str], None]) -> Member
     start = stream.peek()
     if start.startswith((b"PK\x03\x04", b"PK\x05\x06")):
         return _zipped(stream, note)
-    return _tarred(stream, note) if start[257:263] in (b"ustar\0", b"ustar ") else None
+    if start[257:263] in (b"ustar\0", b"ustar "):
+        return _tarred(stream, note)
+    return None
 
 
 def _zipped(stream: io.BufferedReader, note: Callable[[str], None]) -> Members:
@@ -76,11 +78,11 @@ def _zipped(stream: io.BufferedReader, note: Callable[[str], None]) -> Members:
 
     with seekable(stream) as file:
         if not zipfile.is_zipfile(file):
-            raise EOFError  # Its list of files comes last.
+            raise EOFError  # A zip's list of files is at its end, so this one is cut short.
         with zipfile.ZipFile(file) as archive:
             if {"[Content_Types].xml", "META-INF/manifest.xml"} & set(archive.namelist()):
                 raise InputError("it is a spreadsheet or an office document. Save it as CSV.")
-            if min((each.header_offset for each in archive.infolist()), default=0):
+            if min((each.header_offset for each in archive.infolist()), default=0) > 0:
                 raise InputError("it is several zip archives joined. Name each as an input.")
             for member in sorted(archive.infolist(), key=lambda each: each.filename):
                 if member.is_dir() or not _is_wanted(member.filename, note):
@@ -105,7 +107,8 @@ def _tarred(stream: io.BufferedReader, note: Callable[[str], None]) -> Members:
                 yield member.name, opened
             else:
                 note(f"{member.name} is a link, and is left out.")
-    # tarfile ends in silence at a header that is cut or damaged.
+    # tarfile stops without an error at a header that is cut or damaged. A whole archive ends in
+    # blocks of zeros.
     if not stream.peek():
         raise EOFError
     while rest := stream.read(BUFFER_BYTES):

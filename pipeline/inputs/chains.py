@@ -16,13 +16,13 @@ from pipeline.mongo.extended_json import as_json
 from pipeline.mongo.reading import encoded
 from pipeline.records.identity import fingerprint
 
-_SPARE_LENGTH = 6  # Results that settle may first go round a few times.
+_SPARE_LENGTH = 6  # Jobs whose results converge may first recompute each other a few times.
 
 
 def next_chain(
     info: JobInfo, record: dict[str, Any], marks: dict[str, dict[str, Any]]
 ) -> tuple[bytes, int] | None:
-    """For the mark of this record's next result. None if it holds no other job's field."""
+    """The chain for this record's next mark. None if the record holds no other job's field."""
     read = {
         name: mark
         for name, mark in marks.items()
@@ -33,13 +33,19 @@ def next_chain(
     theirs = set().union(*map(added_by, read.values()))
     rest = {name: value for name, value in record.items() if name not in theirs}
     digest = fingerprint(info.salt + encoded(rest))[:4]
-    if marks.get(info.name, {}).get(DEPENDENCY_CHAIN, [b""])[0] != digest:
+    last_digest, _ = _chain_in(marks.get(info.name, {}))
+    if last_digest != digest:
         return digest, 0
-    length = 1 + max(mark.get(DEPENDENCY_CHAIN, [b"", 0])[1] for mark in read.values())
+    length = 1 + max(length for _, length in map(_chain_in, read.values()))
     if length > len(marks) + _SPARE_LENGTH:
         raise JobsInALoop(
             f"The jobs {', '.join(map(repr, [info.name, *read]))} are in a loop in "
             f"{info.collection}: each one's result changes the other's record, as in the document "
             f"with the _id {as_json(record['_id'])}. Name what each reads with --fields."
         )
+    return digest, length
+
+
+def _chain_in(mark: dict[str, Any]) -> tuple[bytes, int]:
+    digest, length = mark.get(DEPENDENCY_CHAIN, (b"", 0))
     return digest, length

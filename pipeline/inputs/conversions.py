@@ -38,13 +38,13 @@ def _integer(text: str) -> int:
         # A spreadsheet rounds long numbers to 1.23457E+11.
         if number == int(number) and (len(digits) >= power or power < 11):
             return int(number)
-    # pandas writes 7.0 in a column that has gaps. 1.000 may be a thousand.
+    # pandas writes 7.0 in a column that has gaps. But 1.000 may mean a thousand, so it fails.
     return int(re.sub(r"\.(0{1,2}|0{4,})$", "", text))
 
 
 def _datetime(text: str) -> dt.datetime:
     if text.isdigit() and len(text) != 8:
-        raise ValueError  # Seconds or milliseconds, which could also pass for a date of the 1700s.
+        raise ValueError  # An epoch time, which fromisoformat could take for a date in the 1700s.
     if re.match(r"[A-Z][a-z]{2}, \d\d? [A-Z][a-z]{2} \d{4} \S+ (GMT|UTC|[-+]\d{4})$", text):
         from email.utils import parsedate_to_datetime
 
@@ -76,8 +76,9 @@ def amended(
     types: Mapping[str, str],
     note: Callable[[str], None],
 ) -> Iterator[Numbered]:
-    unseen, line = set(types), 0
+    unseen, is_empty = set(types), True
     for line, raw in records:
+        is_empty = False
         try:
             record, _ = checked(raw)
         except BadRecord as error:
@@ -88,8 +89,9 @@ def amended(
         if unseen:
             unseen.difference_update(record)
         yield line, _with_types(record, types)
-    for name in sorted(unseen) if line else ():
-        note(f"input.types names {name!r}, but no record has a top-level field of that name.")
+    if not is_empty:
+        for name in sorted(unseen):
+            note(f"input.types names {name!r}, but no record has a top-level field of that name.")
 
 
 def _with_types(record: dict[str, Any], types: Mapping[str, str]) -> Raw:
@@ -110,7 +112,7 @@ def _converted(value: Any, kind: str) -> Any:
         if _is_already(value, kind):
             return value
         if isinstance(value, float) and math.isnan(value) and kind != "decimal":
-            return None  # pandas' gap.
+            return None  # pandas writes a missing value as NaN.
         value = _as_text(value, kind)
     if kind == "str":
         return value
@@ -133,7 +135,7 @@ def _is_already(value: Any, kind: str) -> bool:
 
 
 def _as_text(value: Any, kind: str) -> str:
-    """How a CSV file would hold it, so that each type has one converter."""
+    """The value as a CSV file would hold it, so that each type needs only one converter."""
     if isinstance(value, bool):
         return str(value).lower() if kind == "str" else str(int(value))
     if isinstance(value, int):

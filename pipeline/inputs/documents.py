@@ -31,7 +31,7 @@ from pipeline.records.identity import fingerprint, mixed
 
 
 class Sifted:
-    """The documents of a page that may need work. A fingerprint here is of a record's BSON."""
+    """The documents of a page that may need work. Their fingerprints are hashes of their BSON."""
 
     def __init__(
         self,
@@ -47,19 +47,20 @@ class Sifted:
         self.unchanged, self.waiting = page.sieved, 0
         self.orphaned: list[Any] = []
         self.own_fields: set[str] = set()
-        self._shared: dict[Stored, Stored] = {}  # Equal ones are then pickled once.
+        self._interned: dict[Stored, Stored] = {}  # Equal values share an object, pickled once.
         documents, query = page.documents, order.query
         self._marks = [take_bookkeeping(each, info.name, query.is_results) for each in documents]
         data = members_of(encoded({"": documents}), len(documents))
-        own = [fingerprint(info.salt + each) for each in data]
-        errors = page.errors | {at: too_large(limit) for at, x in enumerate(data) if len(x) > limit}
+        fingerprints = [fingerprint(info.salt + each) for each in data]
+        oversized = (at for at, each in enumerate(data) if len(each) > limit)
+        errors = page.errors | dict.fromkeys(oversized, too_large(limit))
 
         places: Sequence[int] = range(len(documents))
         if order.busy:
             places = [at for at in places if id_of(documents[at]["_id"]) not in order.busy]
         unchanged: set[int] = set()
         if query.in_place:
-            wanted = mixed(info.hidden_state, own)
+            wanted = mixed(info.hidden_state, fingerprints)
             unchanged = {at for at in places if self._is_unchanged(at, wanted[at])} - errors.keys()
             if order.only_changed:
                 self.unchanged += len(unchanged)
@@ -73,7 +74,7 @@ class Sifted:
                 self.index.errors[len(self._records)] = error
             self._records.append(Broken(error) if error else bytearray(data[at]))
             self.index.keys.append(documents[at]["_id"])
-            self.index.fingerprints.append(own[at])
+            self.index.fingerprints.append(fingerprints[at])
 
     def block(self, folder: str) -> Block:
         names = [self._order.query.collection] * len(self._records)
@@ -84,6 +85,7 @@ class Sifted:
         if type(mark := self._marks[at].get(self._info.name)) is not dict:
             return False
         is_same = mark.get(FINGERPRINT) == wanted and mark.get(VERSION) == FORMAT
+        # For speed, only the first of the up-to-date marks is asked which fields the job has set.
         if mark and not (is_same and self.own_fields):
             check_format(mark, self._order.query.collection)
             self.own_fields |= added_by(mark)
@@ -111,7 +113,8 @@ class Sifted:
 
     def _known(self, at: int, is_unchanged: bool) -> staging.Known:
         record, name = self._documents[at], self._info.name
-        read, nulls = tuple(record), tuple[str, ...]()
+        read = tuple(record)
+        nulls: tuple[str, ...] = ()
         if None in record.values():
             read = tuple(field for field, value in record.items() if value is not None)
             nulls = tuple(field for field, value in record.items() if value is None)
@@ -125,10 +128,11 @@ class Sifted:
             chain = None if is_unchanged else next_chain(self._info, record, marks)
             stored = Stored(bool(mark), (), read, removable, nulls, chain)
             source = mark.get(SOURCE, b"")
-        return self._shared.setdefault(stored, stored), is_unchanged, source
+        return self._interned.setdefault(stored, stored), is_unchanged, source
 
 
 def gone_block(file: str, first_row: int, keys: Sequence[Any]) -> Block:
+    """A block that holds only the keys of records which have left the source."""
     count = len(keys)
     staged = staging.StagedRecords([""] * count, [0] * count, [Broken("It is gone.")] * count)
     index = staging.Index(list(keys), [b""] * count, {})
@@ -138,7 +142,7 @@ def gone_block(file: str, first_row: int, keys: Sequence[Any]) -> Block:
 def read_documents(
     pages: Callable[[list[Any]], Page], query: Query, job: str
 ) -> Iterator[tuple[int, Any]]:
-    """Every record, as BSON. `pages` gives the page after an `_id`, or the first."""
+    """Yields every record as BSON. `pages([id])` is the page after `id`; `pages([])` the first."""
     after: list[Any] = []
     while True:
         documents, errors, is_all, _ = pages(after)

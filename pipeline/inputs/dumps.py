@@ -18,7 +18,9 @@ def read_bson(stream: IO[bytes], limit: int) -> Iterator[Numbered]:
         if not (data := stream.read(4)):
             return
         size = int.from_bytes(data, "little")
-        if size not in _SIZES or len(data := data + stream.read(size - 4)) < size or data[-1]:
+        if size in _SIZES:
+            data += stream.read(size - 4)
+        if size not in _SIZES or len(data) < size or not data.endswith(b"\0"):
             raise InputError(f"document {number}: it is not BSON, or is cut short. Dump it again.")
         yield number, Broken(too_large(limit)) if size > limit else _decoded(data)
 

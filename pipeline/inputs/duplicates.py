@@ -13,11 +13,11 @@ from pipeline.records.identity import stand_ins
 
 _IN_MEMORY = 2**16
 _BUCKETS = 64
-_MARKS = ".duplicates"
+_FLAGS_SUFFIX = ".duplicates"
 
 
 def mark_duplicates(blocks: list[Block], begun: int) -> list[int]:
-    """Mark the rows that a later one replaces. Those before `begun` are returned instead."""
+    """Flags the rows that a later one replaces. Those before row `begun` are returned instead."""
     staged_file, early = blocks[0].records.file, []
     duplicates = Duplicates(os.path.dirname(staged_file))
 
@@ -32,21 +32,21 @@ def mark_duplicates(blocks: list[Block], begun: int) -> list[int]:
             yield from duplicates.add(stand_ins(keys), rows)
         yield from duplicates.finish()
 
-    with contextlib.closing(Marks(staged_file)) as marks:
+    with contextlib.closing(RowFlags(staged_file)) as flags:
         for row in replaced():
             if row < begun:
                 early.append(row)
             else:
-                marks.set(row)
+                flags.set(row)
     return early
 
 
 def replaced_in(block: Block) -> bytes:
-    """A byte for each of its rows, which is not 0 if a later one replaces it."""
-    if not os.path.exists(block.records.file + _MARKS):
+    """A byte for each of the block's rows, which is 1 if a later row replaces it."""
+    if not os.path.exists(block.records.file + _FLAGS_SUFFIX):
         return b""
-    with contextlib.closing(Marks(block.records.file)) as marks:
-        return marks.read(block.first_row, block.count)
+    with contextlib.closing(RowFlags(block.records.file)) as flags:
+        return flags.read(block.first_row, block.count)
 
 
 class Duplicates:
@@ -72,7 +72,7 @@ class Duplicates:
         return replaced
 
     def finish(self) -> Iterator[int]:
-        """The remaining replaced rows."""
+        """Yields the replaced rows that `add` has not returned."""
         if self._buckets:
             self._spill()
         for bucket in self._buckets:
@@ -88,20 +88,21 @@ class Duplicates:
         if not self._buckets:
             self._buckets = [tempfile.TemporaryFile(dir=self._folder) for _ in range(_BUCKETS)]  # noqa: SIM115
         groups: list[list[Hashable]] = [[] for _ in range(_BUCKETS)]
-        depth = self._depth
-        for key in self._last:
-            groups[(hash((key, depth)) >> 6 * depth % 54) % _BUCKETS].append(key)
+        depth, last = self._depth, self._last
+        shift = 6 * depth % 54  # Each depth takes other bits of the hash, so a bucket splits again.
+        for key in last:
+            groups[(hash((key, depth)) >> shift) % _BUCKETS].append(key)
         for bucket, group in zip(self._buckets, groups, strict=True):
             if group:
-                pickle.dump((group, list(map(self._last.__getitem__, group))), bucket, protocol=5)
+                pickle.dump((group, [last[key] for key in group]), bucket, protocol=5)
         self._last.clear()
 
 
-class Marks:
+class RowFlags:
     """A sparse file with a byte for each row."""
 
     def __init__(self, staged_file: str) -> None:
-        self._descriptor = os.open(staged_file + _MARKS, os.O_RDWR | os.O_CREAT, 0o600)
+        self._descriptor = os.open(staged_file + _FLAGS_SUFFIX, os.O_RDWR | os.O_CREAT, 0o600)
 
     def set(self, row: int) -> None:
         os.pwrite(self._descriptor, b"\1", row)

@@ -27,9 +27,14 @@ _SMALLEST_ARCHIVE_BYTES = 9
 _DEEPEST_ARCHIVE = 3
 _COMPRESSED = {".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz", ".zip", ".tar", ".tgz"}
 _LINES = {".jsonl", ".ndjson", ".jl"}
-_FORMATS = {".csv": "csv", ".tsv": "tsv", ".tab": "tsv", ".parquet": "parquet", ".pq": "parquet"}
-_FORMATS |= dict.fromkeys((".json", *_LINES), "json") | dict.fromkeys((".txt", ".text"), "text")
-_FORMATS |= {".bson": "bson"}
+_FORMATS = {
+    ".csv": "csv",
+    ".bson": "bson",
+    **dict.fromkeys((".tsv", ".tab"), "tsv"),
+    **dict.fromkeys((".parquet", ".pq"), "parquet"),
+    **dict.fromkeys((".json", *_LINES), "json"),
+    **dict.fromkeys((".txt", ".text"), "text"),
+}
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 
 
@@ -77,7 +82,7 @@ def _read(stream: io.BufferedReader, file: _File) -> Iterator[Numbered]:
     format = _FORMATS.get(suffix) if settings.format == "auto" else settings.format
     is_archive = format == "parquet" or name.suffix in _COMPRESSED
     if is_archive and len(stream.peek()) < _SMALLEST_ARCHIVE_BYTES:
-        raise EOFError  # Too little is left for its library to know it by.
+        raise EOFError  # It is cut so short that its library would not recognise it.
     stream = decompressed(stream)
     if not (start := stream.peek()):
         return iter(())
@@ -87,6 +92,7 @@ def _read(stream: io.BufferedReader, file: _File) -> Iterator[Numbered]:
         refuse_document(start)
 
     fields, types = partition_values(file.partition), settings.types
+    # A file with a known format needs a longer signature, since a text may start with "PAR1".
     if format == "parquet" or start.startswith(b"PAR1\x15" if format else b"PAR1"):
         records = _read_parquet(stream, file)
     elif format == "bson":
@@ -103,13 +109,13 @@ def _read(stream: io.BufferedReader, file: _File) -> Iterator[Numbered]:
 def _read_member(name: str, stream: IO[bytes], archive: _File) -> Iterator[Numbered]:
     if archive.depth == _DEEPEST_ARCHIVE:
         raise InputError("it holds archives within archives. Unpack it first.")
+    shown = name.encode(errors="backslashreplace").decode()
     file = archive._replace(
         name=name,
         partition=f"{archive.partition}/{PurePath(name).parent}",
         note=lambda text: archive.note(f"{shown}: {text}"),
         depth=archive.depth + 1,
     )
-    shown = name.encode(errors="backslashreplace").decode()
     try:
         for line, raw in _read(buffered(stream), file):
             yield line, Broken(f"{shown}: {raw.error}") if isinstance(raw, Broken) else raw
@@ -127,7 +133,8 @@ def _read_parquet(stream: io.BufferedReader, file: _File) -> Iterator[Numbered]:
 def _read_text(
     stream: io.BufferedReader, format: str | None, named_lines: bool, file: _File
 ) -> Iterator[Numbered]:
-    settings, tabular, start = file.settings, format in ("csv", "tsv"), stream.peek()
+    settings, start = file.settings, stream.peek()
+    tabular = format in ("csv", "tsv")
     head = _text(io.BytesIO(start), settings.encoding, tabular).read(_HEAD_CHARACTERS)
     refuse_binary(start, head, settings.encoding)
     if not format and head.strip() and not head.lstrip().startswith(("{", "[")):
@@ -135,14 +142,15 @@ def _read_text(
             "its name does not tell its format. Set input.format to csv, tsv, text or json, "
             "as in --set input.format=csv"
         )
-    text, by_name = _text(stream, settings.encoding, tabular), settings.format == "auto"
+    text = _text(stream, settings.encoding, tabular)
+    by_name = settings.format == "auto"
     if tabular:
         if by_name and not (settings.columns or settings.header_line) and _JSON_START.match(head):
             raise InputError(f'it looks like json. Set input.format to that, or to "{format}".')
         return read_table(text, head, format == "tsv", settings, file.limit, file.note)
     if format == "text":
-        if by_name and (doubt := _structure_in(head)):
-            raise InputError(f'it looks like {doubt}. Set input.format to that, or to "text".')
+        if by_name and (likelier := _structure_in(head)):
+            raise InputError(f'it looks like {likelier}. Set input.format to that, or to "text".')
         return _text_lines(text, file.limit)
     return read_json(text, head, format or "json", named_lines, file.limit)
 
@@ -158,7 +166,10 @@ def _text_lines(stream: TextIO, limit: int) -> Iterator[Numbered]:
     for number, line in enumerate(bounded_lines(stream, limit), 1):
         if isinstance(line, Broken):
             yield number, line
-        elif (text := line.removeprefix("\ufeff").rstrip("\n")).strip():  # `cat` keeps the marks.
+            continue
+        # Files that were joined with `cat` each bring their byte-order mark.
+        text = line.removeprefix("\ufeff").rstrip("\n")
+        if text.strip():
             yield number, Broken(UNDECODABLE) if is_undecodable(text) else {"text": text}
 
 

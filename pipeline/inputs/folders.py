@@ -18,17 +18,17 @@ from pipeline.inputs.sources import shown
 from pipeline.protocol.orders import Walk
 from pipeline.records.files import FileRecord, stamp_of
 
-_SETTLED_NS = 2 * 10**9  # A file's times may not show a second change this soon after a first.
+_SETTLED_NS = 2 * 10**9  # Two changes this close may leave a file with the same times.
 _SPARE_ROWS = 1000
 
 
 class Folder:
-    """A content hash is remembered for as long as the file's size, times and inode stay."""
+    """Remembers each file's content hash for as long as its size, times and inode are the same."""
 
     def __init__(self, order: Walk, state_dir: str, hashes: Path, most_bytes: int) -> None:
         self._order, self._state_dir, self._most_bytes = order, state_dir, most_bytes
         self._hashes_file, self._pattern = hashes, Pattern(order.settings)
-        self.gap = ""
+        self.gap = ""  # What could not be read, if anything.
         try:
             self._encoding = codecs.lookup(order.settings.encoding).name
         except LookupError as error:
@@ -41,8 +41,10 @@ class Folder:
                 "CREATE TABLE IF NOT EXISTS hashes (path TEXT PRIMARY KEY, stamp TEXT, hash BLOB)"
             )
             for path, entry in self._files(self._order.folder, ""):
-                count += (is_match := matches(path))
-                if is_match and (only is None or path in only):
+                if not matches(path):
+                    continue
+                count += 1
+                if only is None or path in only:
                     try:
                         yield shown(path), self._record(path, entry)
                     except FileNotFoundError:
@@ -50,7 +52,7 @@ class Folder:
                     except OSError as error:
                         self.gap = f"Cannot read {shown(entry.path)}: {error.strerror}."
             [[rows]] = self._hashes.execute("SELECT count(*) FROM hashes")
-            if rows > 2 * count + _SPARE_ROWS:
+            if rows > 2 * count + _SPARE_ROWS:  # Most rows are of files that are gone.
                 self._hashes.execute("DELETE FROM hashes")
         if not count and only is None:
             raise InputError(

@@ -16,14 +16,14 @@ from pipeline.records.plain import all_are, is_plain
 
 
 def index_of(packed: list[Any], info: JobInfo, limit: int) -> Index:
-    with contextlib.suppress(Exception):  # One by one, each record's fault is found and named.
+    with contextlib.suppress(Exception):  # The slow path finds the bad record, and says why.
         if index := _all_at_once(packed, info, limit):
             return index
     return one_by_one(packed, info, limit, {}, lambda number: None)
 
 
 def ascending_span(keys: list[Any]) -> tuple[Any, Any] | None:
-    """The first and the last key, if each is greater than the one before, and so unlike all."""
+    """The first and the last key, if the keys strictly ascend, which means that none repeats."""
     ordered = (all_are(keys, int) or all_are(keys, str)) and all(map(operator.lt, keys, keys[1:]))
     return (keys[0], keys[-1]) if ordered else None
 
@@ -31,7 +31,7 @@ def ascending_span(keys: list[Any]) -> tuple[Any, Any] | None:
 def _all_at_once(packed: list[Any], info: JobInfo, limit: int) -> Index | None:
     texts = all_are(packed, str)
     records: list[Any] = parse_all(packed) if texts else list(map(unpacked, packed))
-    # A Python caller's record may hold itself, many times over.
+    # A Python caller's record may contain itself, so the check is limited in breadth too.
     if not (all_are(records, dict) and is_plain(records, DEEPEST, most_per_level=2**21)):
         return None
     encoded = list(map(canonical_plain, records))
@@ -50,7 +50,8 @@ def one_by_one(
     before: Callable[[int], None],
 ) -> Index:
     make_key = key_maker(info.key)
-    keys, fingerprints, errors, _ = index = Index([], [], {})
+    index = Index([], [], {})
+    keys, fingerprints, errors, _ = index
     for number, raw in enumerate(packed):
         try:
             if number in broken:

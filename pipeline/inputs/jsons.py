@@ -23,7 +23,7 @@ _IN_STRING = re.compile(r'(?:[^"\\]+|\\.)*+', re.DOTALL)
 _TO_BRACKET = re.compile(rf'(?:[^"\[\]{{}}]+|"{_IN_STRING.pattern}")*+', re.DOTALL)
 _BRACKETS = re.compile(r"[\[{]+|[\]}]+")
 _READ_CHARACTERS = 2**20
-# Only to find where values end, so it keeps as little of them as it can.
+# This decoder only finds where values end, so its hooks keep as little of them as they can.
 _decoder = json.JSONDecoder(parse_int=len, parse_float=len, object_pairs_hook=len)
 
 
@@ -47,20 +47,21 @@ def read_json(
 
 
 def _holds_lines(head: str, named_lines: bool) -> bool:
+    """Whether the text looks like JSON lines, rather than an array or pretty-printed values."""
     spans: list[tuple[int, int]] = []
     position = _skip_space(head, 0)
     try:
         while position < len(head) and len(spans) < 100:
-            end = _decoder.raw_decode(head, position)[1]
-            spans.append((position, end))
+            start, end = position, _decoder.raw_decode(head, position)[1]
+            spans.append((start, end))
             position = _skip_space(head, end)
             shares_line = head.startswith(("{", "["), position) and "\n" not in head[end:position]
-            if shares_line or "\n" in head[slice(*spans[-1])]:
+            if shares_line or "\n" in head[start:end]:
                 return False
     except (ValueError, RecursionError):
         pass
     if head.lstrip().startswith("["):
-        return bool(spans) and any(head[start] == "{" for start, _ in spans)
+        return any(head[start] == "{" for start, _ in spans)
     first_line = head.lstrip().partition("\n")[0].strip()
     whole_lines = (line for line in head.split("\n") if line.startswith("{") and line.endswith("}"))
     return bool(spans) or (named_lines and first_line != "{") or any(whole_lines)
@@ -107,21 +108,22 @@ class _Values:
                 text = self._member()[1]
                 if isinstance(text, str) and text.startswith("{"):
                     rest = text[1:] if text[1:].strip() == "}" else f",{text[1:]}"
-                    text = f'{{"_id":{name}{rest}'  # A later _id, the record's own, wins.
+                    text = f'{{"_id":{name}{rest}'  # If the record has its own _id, that one wins.
                 yield line, name if isinstance(name, Broken) else text
 
     def _until(self, closer: str) -> Iterator[None]:
-        """Pauses before each member of the array or object that starts here."""
+        """Yields before each member of the array or object that starts here."""
         self._position += 1
         while self._peek() != closer:
             yield
             if self._peek() == ",":
                 self._position += 1
-            elif self._peek() != closer:
-                ended = f"the file ends before its closing {closer!r}, so it is cut short"
+            elif not self._peek():
                 raise self._error(
-                    f"not valid JSON: expecting ',' or {closer!r}" if self._peek() else ended
+                    f"the file ends before its closing {closer!r}, so it is cut short"
                 )
+            elif self._peek() != closer:
+                raise self._error(f"not valid JSON: expecting ',' or {closer!r}")
         self._position += 1
 
     def _member(self) -> tuple[int, str | Broken]:
@@ -135,7 +137,8 @@ class _Values:
     def _pass_over(self) -> None:
         """Goes to the end of the value that starts here, holding one window at a time."""
         line, depth, in_string = self._line, 0, self._peek() == '"'
-        self._position += in_string
+        if in_string:
+            self._position += 1
         while True:
             scan = _IN_STRING if in_string else _TO_BRACKET
             self._advance(scan.match(self._text, self._position).end())  # type: ignore[union-attr]
@@ -158,7 +161,8 @@ class _Values:
         while True:
             try:
                 end = _decoder.raw_decode(self._text, self._position)[1]
-                if end + 8 < len(self._text) or not self._read_more():  # A number may go on.
+                # A number that ends near the window's end may go on beyond it.
+                if end + 8 < len(self._text) or not self._read_more():
                     break
             except RecursionError:
                 raise _Refused(TOO_DEEP) from None

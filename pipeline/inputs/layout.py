@@ -24,7 +24,11 @@ class Layout(NamedTuple):
     untitled: bool
     dialect: Dialect
     header_line: int
-    doubt: str = ""
+    doubt: str = ""  # A warning for the user.
+
+    @property
+    def score(self) -> tuple[float, bool]:
+        return self.fit, self.untitled
 
 
 def choose_layout(head: str, tabs: bool, settings: InputSettings) -> Layout:
@@ -36,10 +40,10 @@ def choose_layout(head: str, tabs: bool, settings: InputSettings) -> Layout:
     start = settings.header_line or (2 if declared else 1)
     dialects = (usual._replace(delimiter=each) for each in given or _DELIMITERS)
     candidates = (_layout(head, each, start, settings) for each in dialects)
-    layouts = sorted(filter(None, candidates), key=lambda layout: layout[:2], reverse=True)
+    layouts = sorted(filter(None, candidates), key=lambda layout: layout.score, reverse=True)
     if not layouts:  # One column.
         return Layout(1, True, usual, start)
-    best = [layout for layout in layouts if layout[:2] == layouts[0][:2]]
+    best = [layout for layout in layouts if layout.score == layouts[0].score]
     if tabs:
         best = [layout for layout in layouts if layout.dialect.delimiter == "\t"] or best
     if len(best) > 1:
@@ -56,7 +60,8 @@ def _layout(head: str, dialect: Dialect, start: int, settings: InputSettings) ->
     rows = _parsed(lines, dialect._replace(spaced=spaced), start)
     widths = Counter(len(cells) for _, cells in rows)
     width = max(widths, key=lambda each: (widths[each], each), default=0)
-    titles, doubt, is_told = 0, "", settings.header_line or settings.columns
+    titles, doubt = 0, ""
+    is_told = settings.header_line or settings.columns
     if width > 1 and not is_told:
         while titles + 1 < len(rows) and _is_title(rows[titles], rows[titles + 1], width):
             titles += 1
@@ -65,7 +70,8 @@ def _layout(head: str, dialect: Dialect, start: int, settings: InputSettings) ->
         if header_line:
             titles = sum(line < header_line for line, _ in rows)
             spaced = spaced and _is_spaced(lines[header_line - start :], dialect.delimiter, 1)
-    columns = len(settings.columns or (rows[titles][1] if rows[titles:] else ()))
+    header = rows[titles][1] if titles < len(rows) else []
+    columns = len(settings.columns or header)
     if columns < 2:
         return None
     below = [cells for _, cells in rows[titles:]]
@@ -95,7 +101,7 @@ def _is_spaced(lines: list[str], delimiter: str, count: int) -> bool:
 
 
 def _second_header(rows: list[_Row]) -> str:
-    """A doubt about a first row that has words or units above a column of numbers."""
+    """A warning if the first row has words or units above a column of numbers, and otherwise ""."""
     for first, *rest in zip(*(cells for _, cells in rows[:20] if cells), strict=False):
         is_label = first.strip() and not re.search(r"\d", first)
         if is_label and len(rest) > 2 and all(map(NUMBER.fullmatch, rest)):
@@ -114,14 +120,15 @@ def _is_title(row: _Row, following: _Row, width: int) -> bool:
 
 
 def _below_long_titles(rows: list[_Row], width: int) -> tuple[int | None, str]:
-    """The header's line, if titles that hold the separator are above it. Or else a doubt."""
+    """The header's line if titles that hold the separator are above it, or else any warning."""
     for (_, cells), (line, following) in pairwise(rows[:30]):
         if not cells:
             break
-        text, is_prose = ",".join(cells), any(cell.startswith(" ") for cell in cells[1:])
+        text = ",".join(cells)
+        is_prose = any(cell.startswith(" ") for cell in cells[1:])
         is_sentence = is_prose and bool(_SEVERAL_WORDS.search(text))
         if len(cells) < width or not any(cells[width - 1 :]) or any(cells[width:]):
-            # It cannot name these columns, but a header may just be short of a name.
+            # The row has the wrong width for a header, but a header may just lack one name.
             is_title = is_prose or not any(cells[1:]) or bool(_REMARK.search(text))
         else:
             is_comment = text.startswith("#") and bool(_SEVERAL_WORDS.search(cells[0]))

@@ -58,7 +58,7 @@ def _opened(stream: Any, **options: Any) -> Any:
 
 
 def _refuse_joined(stream: Any, metadata: Any) -> None:
-    """The last file's footer would be applied to the first one's rows."""
+    """Refuses files joined with `cat`: the last one's footer would be used for the first's rows."""
     groups = map(metadata.row_group, range(metadata.num_row_groups))
     chunks = (group.column(at) for group in groups for at in range(group.num_columns))
     rows_end = sum(chunk.total_compressed_size for chunk in chunks)
@@ -70,7 +70,7 @@ def _refuse_joined(stream: Any, metadata: Any) -> None:
 
 
 def _refuse_repeated_columns(batch: Any) -> None:
-    """A join may leave its key twice, which loses nothing."""
+    """Equal columns of one name are accepted, since a join may leave its key twice."""
     first: dict[str, Any] = {}
     for name, column in zip(batch.schema.names, batch.columns, strict=True):
         if first.setdefault(name, column) is not column and not first[name].equals(column):
@@ -78,7 +78,7 @@ def _refuse_repeated_columns(batch: Any) -> None:
 
 
 def _pandas_index(file: Any, note: Callable[[str], None]) -> dict[str, range]:
-    """pandas saves an index of evenly spaced numbers as a remark, and not as a column."""
+    """pandas saves an index of evenly spaced numbers as metadata, and not as a column."""
     for index in (file.schema_arrow.pandas_metadata or {}).get("index_columns", ()):
         if isinstance(index, dict) and index["name"] not in (None, *file.schema_arrow.names):
             values = range(index["start"], index["stop"], index["step"])
@@ -140,7 +140,7 @@ def _records(batch: Any, has_maps: bool, limit: int) -> Iterator[Raw]:
 
 
 def _record(row: Any, limit: int) -> Raw:
-    """Value by value, for a batch that holds something unusual."""
+    """Converts a row value by value, for a batch that holds something unusual."""
     record = {}
     for name, column in zip(row.schema.names, row.columns, strict=True):
         cell = column[0]
@@ -170,7 +170,7 @@ def _value(cell: Any) -> Any:
 
 
 def _far_date(cell: Any) -> Any:
-    """In UTC if only its own zone takes it past the year 9999, and else as BSON's own type."""
+    """A date that datetime cannot hold. It may fit in UTC, and otherwise becomes a DatetimeMS."""
     from bson import DatetimeMS
 
     if arrow.types.is_date(cell.type):
@@ -200,7 +200,7 @@ def _portable(kind: Any) -> Any:
 
 
 def _with_text_names(value: Any) -> Any:
-    """A map may have any keys, and a document only text."""
+    """Turns a map's keys into text, since a document's field names must be text."""
     if isinstance(value, dict):
         return {str(name): _with_text_names(inner) for name, inner in value.items()}
     return [_with_text_names(inner) for inner in value] if isinstance(value, list) else value

@@ -5,11 +5,11 @@ from wcmatch import glob
 from pipeline.core.settings import InputSettings
 
 _SYNTAX = glob.GLOBSTAR | glob.BRACE
-_OF_NETWORK_DRIVES = "@eaDir", "#recycle"  # Synology's thumbnails, and its bin.
+_NAS_FOLDERS = "@eaDir", "#recycle"  # Synology's thumbnails, and its recycle bin.
 
 
 class Pattern:
-    """Paths are relative to the folder."""
+    """Matches paths that are relative to the input folder."""
 
     def __init__(self, settings: InputSettings) -> None:
         self.text = text = (settings.files or "").removeprefix("./")
@@ -26,7 +26,7 @@ class Pattern:
         name = folder.rpartition("/")[2]
         if name.startswith(".") and not self._shows_hidden:
             return False
-        if name in _OF_NETWORK_DRIVES and name not in self.text:
+        if name in _NAS_FOLDERS and name not in self.text:
             return False
         is_in_reach = "**" in self.text or folder.count("/") < self.text.count("/")
         return is_in_reach and not (self._has_exclusions and self._excludes(folder))

@@ -17,7 +17,7 @@ Marks = dict[str, dict[str, Any]]
 class Readiness(Enum):
     READY = auto()
     WAITING = auto()
-    ORPHANED = auto()  # The result that its own was made from is gone, so that must go too.
+    ORPHANED = auto()  # The upstream result is gone, so this job's result must go too.
 
 
 def readiness_of(
@@ -27,18 +27,20 @@ def readiness_of(
     upstream: tuple[Upstream, ...],
     read: Callable[[Query, list[Any]], list[dict[str, Any]]],
 ) -> list[Readiness]:
-    """`marks` were read together with the records, and `read` reads the documents again."""
+    """`marks` holds each key's marks, as read with its record. `read` fetches documents again."""
     states = [Readiness.READY] * len(keys)
     for job in upstream:
         wanted = {} if job.salt is None else _fingerprints(job, query, keys, read)
         for at, (key, own) in enumerate(zip(keys, marks, strict=True)):
             mark = own.get(job.name, {})
             stored = mark.get(FINGERPRINT, NO_RESULT)
-            if stored == NO_RESULT and job.name in own.get(query.job, {}).get(UPSTREAM_JOBS, ()):
+            was_made_from_it = job.name in own.get(query.job, {}).get(UPSTREAM_JOBS, ())
+            if stored == NO_RESULT and was_made_from_it:
                 states[at] = Readiness.ORPHANED
             elif states[at] is Readiness.READY:
-                is_ready = stored not in (NO_RESULT, OUT_OF_DATE)
-                if job.salt is not None:
+                if job.salt is None:
+                    is_ready = stored not in (NO_RESULT, OUT_OF_DATE)
+                else:
                     is_ready = stored == wanted.get(comparable(key))
                 if not (is_ready and is_of_revision(mark, job.revisions)):
                     states[at] = Readiness.WAITING
@@ -51,7 +53,7 @@ def _fingerprints(
     keys: list[Any],
     read: Callable[[Query, list[Any]], list[dict[str, Any]]],
 ) -> dict[Any, bytes]:
-    """What that job would give each document now."""
+    """The fingerprint that the upstream job would give each document now."""
     documents = read(replace(query, where=None, fields=job.fields, job=job.name), keys)
     for document in documents:
         take_bookkeeping(document, job.name, in_place=True)

@@ -41,8 +41,10 @@ def too_large(limit: int) -> str:
 
 def exceeds(text: str, limit: int) -> bool:
     """Whether it takes more than `limit` bytes in UTF-8."""
-    if len(text) > limit or len(text) <= limit // 4 or text.isascii():
-        return len(text) > limit
+    if len(text) > limit:
+        return True
+    if len(text) <= limit // 4 or text.isascii():  # A character takes at most four bytes.
+        return False
     return len(text.encode(errors="replace")) > limit
 
 
@@ -59,7 +61,7 @@ def is_undecodable(text: str) -> bool:
 
 
 def bounded_lines(stream: TextIO, limit: int) -> Iterator[str | Broken]:
-    """Each line with its ending. One over the limit is passed over, not held."""
+    """Yields each line with its ending. A line over the limit is skipped without being held."""
     readline, safe = stream.readline, min(limit // 4, _PIECE_CHARACTERS - 1)
     while line := readline(_PIECE_CHARACTERS):
         yield line if len(line) <= safe else _long_line(line, stream, limit)
@@ -106,7 +108,7 @@ def parse_all(texts: list[str]) -> list[Any]:
 
 
 def checked(raw: Raw) -> tuple[dict[str, Any], bool]:
-    """The record, and whether it holds only JSON's own types."""
+    """Parses a record, or raises BadRecord. Also says whether it holds only JSON's own types."""
     if isinstance(raw, Broken):
         raise BadRecord(raw.error)
     try:
@@ -127,7 +129,7 @@ def checked(raw: Raw) -> tuple[dict[str, Any], bool]:
 
 
 def _parse_slowly(text: str) -> Any:
-    """For Extended JSON, NaN, and a message about what is wrong."""
+    """Handles Extended JSON and NaN, and says what is wrong with text that is not JSON."""
     if is_undecodable(text):
         raise BadRecord(UNDECODABLE)
     try:
@@ -142,18 +144,16 @@ def _parse_slowly(text: str) -> Any:
 
 
 def _extended(document: dict[str, Any]) -> Any:
-    # {"$ref": ...} is also JSON Schema's, and {"$regex": ...} a query's: both stay as they are.
+    # JSON Schema also uses {"$ref": ...}, and queries use {"$regex": ...}, so both stay dicts.
     names = [name for name in document if name.startswith("$")]
     if not names or len(names) < len(document) or "$ref" in names or names == ["$regex"]:
         return document
     from bson import json_util
-    from bson.codec_options import DatetimeConversion
 
-    options = json_util.DEFAULT_JSON_OPTIONS.with_options(
-        uuid_representation=4, datetime_conversion=DatetimeConversion.DATETIME_AUTO
-    )
+    from pipeline.mongo.extended_json import EXTENDED_JSON
+
     try:
-        value = json_util.object_hook(document, options)
+        value = json_util.object_hook(document, EXTENDED_JSON)
     except Exception as error:
         raise BadRecord(f"Not valid Extended JSON: {repr(document)[:100]}: {error}") from None
     return int(value) if names == ["$numberLong"] else value

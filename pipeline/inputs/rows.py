@@ -28,11 +28,11 @@ class Rows:
         self, lines: Iterable[str | Broken], dialect: Dialect, limit: int, line: int
     ) -> None:
         self.on_several_lines: Callable[[int, list[str]], None] = lambda line, lines: None
-        self.marked_line = 0  # The last row to start with a byte-order mark.
+        self.marked_line = 0  # The line of the last row that started with a byte-order mark.
         self._source, self._dialect, self._limit, self._line = iter(lines), dialect, limit, line
-        self._taken: list[str] = []  # This row's lines.
-        self._passed_over = 0  # Those of its lines that were beyond the limit.
-        self._again: deque[str] = deque()  # A broken row's later lines.
+        self._taken: list[str] = []  # The lines of the current row.
+        self._passed_over = 0  # How many more lines it has, which were beyond the limit.
+        self._again: deque[str] = deque()  # A broken row's later lines, to be read again.
         self._error = ""
         quote, escape = re.escape(dialect.quote), re.escape(dialect.escape or "")
         escaped = f"|{escape}." if escape else ""
@@ -45,8 +45,9 @@ class Rows:
         csv.field_size_limit(2**31 - 1)
         dialect, taken = self._dialect, self._taken
         while True:
+            lines = self._feed()
             reader = csv.reader(
-                map(self._keeping_plain_escapes, self._feed()) if dialect.escape else self._feed(),
+                map(self._keeping_plain_escapes, lines) if dialect.escape else lines,
                 delimiter=dialect.delimiter,
                 quotechar=dialect.quote or None,
                 quoting=csv.QUOTE_MINIMAL if dialect.quote else csv.QUOTE_NONE,
@@ -60,7 +61,8 @@ class Rows:
                         self.on_several_lines(self._line, taken)
                     if self._passed_over:
                         yield self._line, Broken(too_large(self._limit))
-                        self._line, self._passed_over = self._line + self._passed_over, 0
+                        self._line += self._passed_over
+                        self._passed_over = 0
                     elif (joined := "".join(cells)) and not joined.isspace():
                         yield self._line, Broken(UNDECODABLE) if is_undecodable(joined) else cells
                     self._line += len(taken)
@@ -80,38 +82,45 @@ class Rows:
         while text := again.popleft() if again else next(source, None):
             if isinstance(text, Broken):
                 raise csv.Error
-            if text[0] == "\ufeff":  # `cat` keeps each file's mark.
+            if text[0] == "\ufeff":  # Files that were joined with `cat` each bring this mark.
                 text, self.marked_line = text[1:], self._line
             taken.append(text)
             yield text
-            if taken:
+            if taken:  # `__iter__` has not cleared it, so the row goes on in the next line.
                 yield from self._rest_of_row()
 
     def _rest_of_row(self) -> Iterator[str]:
-        # These lines were inside quotes once already, and led to that error. To try them again
-        # for each row would take quadratic time.
+        # Lines that are being read again were inside quotes once already, and led to the last
+        # error. To follow them to that error for each row would take quadratic time.
         if self._again:
             raise csv.Error(self._error)
-        taken, fed, size, beyond = self._taken, 1, len(self._taken[0]), 0
+        taken = self._taken
+        fed, size, size_beyond_limit = 1, len(taken[0]), 0
         for text in self._source:
             if isinstance(text, Broken):
                 raise self._endless()
-            if (size := size + len(text)) > self._limit + 2:
+            size += len(text)
+            if size > self._limit + 2:
                 self._passed_over += 1
             else:
                 taken.append(text)
-            # Held back until the quote closes, since csv takes four bytes for each character.
+            # Lines are held back until the quote closes, as csv takes four bytes a character.
             if self._stays_in_quotes(text):
                 continue
-            if self._passed_over and (beyond := beyond + len(text)) > self._limit:
-                raise self._endless()
-            yield from [text] if self._passed_over else taken[fed:]
-            if not (fed := len(taken)):
+            if self._passed_over:
+                size_beyond_limit += len(text)
+                if size_beyond_limit > self._limit:
+                    raise self._endless()
+                yield text
+            else:
+                yield from taken[fed:]
+            if not taken:  # The row has ended.
                 return
+            fed = len(taken)
         raise csv.Error("unexpected end of data")
 
     def _keeping_plain_escapes(self, text: str) -> str:
-        """csv would drop the backslashes of C:\\data, which Spark does not double."""
+        """Doubles the backslashes of C:\\data, which Spark leaves single and csv would drop."""
         return self._escapes.sub(lambda found: found[0] if found[1] else found[0] * 2, text)
 
     def _mismatch(self) -> str:
@@ -129,7 +138,10 @@ class Rows:
 def stray_quote_check(
     delimiter: str, width: int, note: Callable[[str], None]
 ) -> Callable[[int, list[str]], None]:
-    """Two stray quotes make one valid row of all between them. Its lines give that away."""
+    """Two stray quotes join all the lines between them into one valid row.
+
+    The returned function notices a row whose lines look like rows of their own.
+    """
     warned = False
 
     def check(line: int, lines: list[str]) -> None:
@@ -146,7 +158,7 @@ def stray_quote_check(
             f"lines look like rows of their own. {_PLAIN_QUOTES} and if they are one row, "
             """--set 'input.quote="'"""
         )
-        # Prose has commas, so those alone prove nothing.
+        # Prose has commas too, so commas alone are not enough to refuse the file.
         if delimiter == "\t" or (has_ids and len(rows) > 2):
             raise InputError(doubt)
         if not warned and (has_ids or len(rows) > 2):

@@ -1,7 +1,8 @@
-"""Tells from their bytes alone which in-place documents are unchanged, at a quarter of the cost.
+"""Finds the unchanged in-place documents from their bytes, at a quarter of the cost of decoding.
 
-Most end with the same bookkeeping but for the fingerprint. If that is the hash of all the bytes
-before it, the result was made from this very record. Any other document is left to be decoded.
+Most documents end with the same bookkeeping, apart from the fingerprint. If the fingerprint is the
+hash of the document without that ending, the result was made from this very record. Any other
+document is left to be decoded.
 """
 
 import struct
@@ -26,9 +27,12 @@ Revisions = frozenset[bytes] | None
 
 
 def without_unchanged(info: JobInfo, data: bytes, revisions: Revisions = None) -> tuple[bytes, int]:
-    if not (usual := _usual_ending(info.name, data[: _LENGTH.unpack_from(data)[0]], revisions)):
+    """Takes the unchanged documents out of a batch, except its last, and counts them."""
+    first = data[: _LENGTH.unpack_from(data)[0]]
+    if not (usual := _usual_ending(info.name, first, revisions)):
         return data, 0
-    (before, after), salt, hidden = usual, info.salt, info.hidden_state
+    before, after = usual
+    salt, hidden = info.salt, info.hidden_state
     ending_bytes = len(before) + DIGEST_BYTES + len(after)
     left, start, count = [], 0, 0
     while (end := start + _LENGTH.unpack_from(data, start)[0]) < len(data):
@@ -46,7 +50,7 @@ def without_unchanged(info: JobInfo, data: bytes, revisions: Revisions = None) -
 
 
 def _usual_ending(job: str, first: bytes, revisions: Revisions) -> tuple[bytes, bytes] | None:
-    """The bytes of its bookkeeping before the job's fingerprint, and from there to its end."""
+    """The first document's bookkeeping, as the bytes before and after the job's fingerprint."""
     try:
         document = decoded(first)
     except InvalidBSON:

@@ -16,7 +16,7 @@ from pipeline.core.settings import InputSettings
 from pipeline.protocol.orders import Source
 
 STDIN = "-"
-DUMP_NOTES = re.compile(r"(.+\.metadata|prelude)\.json(\.gz)?")  # Beside mongodump's .bson files.
+DUMP_NOTES = re.compile(r"(.+\.metadata|prelude)\.json(\.gz)?")  # mongodump writes these too.
 _HIDDEN_STARTS = (".", "~$", "#", "__macosx", "@eadir", "thumbs.db", "desktop.ini")
 _MARKER_STARTS = ("_success", "_temporary", "_metadata", "_common_metadata", "_spark_metadata")
 _MARKERS = re.compile(r"_(started|committed)_(vacuum)?\d+|.*(_\$folder\$|:zone\.identifier)")
@@ -38,11 +38,11 @@ def sources_for(
     check_choice(settings, bool(inputs))
     if not settings.files:
         return find_sources(inputs, warn)
-    if len(inputs) > 1 or not os.path.isdir(inputs[0]):
-        what = (
-            "several inputs" if inputs[1:] else f"{shown(os.fspath(inputs[0]))}, which is not one"
-        )
-        raise InputError(f"--files takes one folder, and was given {what}.")
+    if len(inputs) > 1:
+        raise InputError("--files takes one folder, and was given several inputs.")
+    if not os.path.isdir(inputs[0]):
+        name = shown(os.fspath(inputs[0]))
+        raise InputError(f"--files takes one folder, and was given {name}, which is not one.")
     folder = os.path.abspath(inputs[0])
     return [Source(folder, shown(folder), folder)]
 
@@ -90,10 +90,12 @@ def find_sources(inputs: Sequence[str | os.PathLike[str]], warn: Warn = log.warn
 
 def partition_values(folders: str) -> dict[str, str | None]:
     """The fields that a path such as `year=2024/lang=en` stands for."""
-    pairs = (found.groups() for found in map(_PARTITION.fullmatch, folders.split("/")) if found)
-    return {
-        unquote(name): None if text == _NULL_PARTITION else unquote(text) for name, text in pairs
-    }
+    values = {}
+    for folder in folders.split("/"):
+        if found := _PARTITION.fullmatch(folder):
+            name, text = found.groups()
+            values[unquote(name)] = None if text == _NULL_PARTITION else unquote(text)
+    return values
 
 
 def is_partition(folder: str) -> bool:
@@ -137,7 +139,7 @@ def _files_in(folder: Path, left_out: list[Path]) -> Iterator[Path]:
 
 
 def _warn_of_folders(name: str, folders: list[str], warn: Warn) -> None:
-    more = f" and {len(folders) - _MOST_NAMED:,} more" if folders[_MOST_NAMED:] else ""
+    more = f" and {len(folders) - _MOST_NAMED:,} more" if len(folders) > _MOST_NAMED else ""
     warn(
         f"{name} holds folders that are not read: {', '.join(folders[:_MOST_NAMED])}{more}. "
         "To read one, name it as an input."

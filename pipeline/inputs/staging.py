@@ -23,10 +23,7 @@ else:
     from backports import zstd
 
 _BLOCK_BYTES = 2 * 2**20
-_UNCOMPRESSED_BYTES = (
-    128 * 2**20
-)  # A small input should not pay for the disk that a large one saves.
-
+_UNCOMPRESSED_BYTES = 128 * 2**20  # Only a large input is worth the time that compression takes.
 
 # What is stored for a record, whether that is up to date, and the source that made it.
 Known = tuple[Stored, bool, bytes]
@@ -45,12 +42,15 @@ class StagedRecords(NamedTuple):
 
 
 class Index(NamedTuple):
-    """Who a block's records are. One with no key is in `errors`, and its print digests its text."""
+    """The keys and fingerprints of a block's records.
+
+    A record that has no key is in `errors`, and its fingerprint is a hash of its text.
+    """
 
     keys: list[Any]
     fingerprints: list[bytes]
     errors: dict[int, str]
-    known: list[Known] | None = None  # Only in place.
+    known: list[Known] | None = None  # Only an in-place job reads its marks with its records.
 
     def digest(self, at: int) -> bytes:
         """What the ledger knows a record by."""
@@ -97,16 +97,17 @@ class Stager:
             data = pickle.dumps(self._open, protocol=5)
             if last and last.records.offset >= _UNCOMPRESSED_BYTES:
                 data = zstd.compress(data, level=-3)
-            first_row = last.first_row + last.count if last else 0
+            first_row = last.rows.stop if last else 0
             self._blocks.append(Block(first_row, count, self._folder, append(self._file, data)))
             self._on_block(self._blocks[-1])
         self._open, self._bytes = StagedRecords([], [], []), 0
 
 
 def save(file: str, first_row: int, folder: str, staged: StagedRecords, index: Index) -> Block:
-    """One whole block, whose records are identified."""
-    extents = (append(file, pickle.dumps(each, protocol=5)) for each in (staged, index))
-    return Block(first_row, len(staged.records), folder, *extents)  # type: ignore[arg-type]
+    """Writes a whole block whose records are already identified."""
+    records_extent = append(file, pickle.dumps(staged, protocol=5))
+    index_extent = append(file, pickle.dumps(index, protocol=5))
+    return Block(first_row, len(staged.records), folder, records_extent, index_extent)
 
 
 def unpacked(record: Any) -> Raw:
@@ -119,9 +120,9 @@ def unpacked(record: Any) -> Raw:
 
 def load_records(block: Block) -> StagedRecords:
     data = _read(block.records)
-    staged: StagedRecords = pickle.loads(
-        data if data.startswith(pickle.PROTO) else zstd.decompress(data)
-    )
+    if not data.startswith(pickle.PROTO):
+        data = zstd.decompress(data)
+    staged: StagedRecords = pickle.loads(data)
     return staged
 
 
@@ -137,7 +138,8 @@ def load_index(block: Block) -> Index:
 
 def append(file: str, data: bytes) -> Extent:
     with open(file, "ab", buffering=0) as stream:
-        # One write, so that threads cannot interleave. A short one means that the disk is full.
+        # The data goes in one write, so that threads cannot interleave. A short write means that
+        # the disk is full, and then the next one raises the error.
         while stream.write(data) != len(data):
             pass
         return Extent(file, stream.tell() - len(data), len(data))

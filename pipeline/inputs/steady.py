@@ -18,28 +18,28 @@ _CLOCK_TICK_SECONDS = 0.1  # Two writes this close may leave a file with the sam
 
 @contextlib.contextmanager
 def steady(path: str) -> Iterator[io.BufferedReader]:
-    """Refuses at the end if what was read is no longer there.
+    """Opens a file, and raises InputError at the end if what was read is no longer in it.
 
-    A file that only grew has given a true start of itself, and an open file stays as it is when
-    another is renamed into its place.
+    A file may grow, since what was read is then still its start. Another file may be renamed into
+    its place, since that leaves the open file as it is.
     """
     try:
-        file = _Witness(path)
+        file = _RecordingFile(path)
     except OSError as error:
         raise InputError(f"{error.strerror}.") from None
     with file.opened:
         try:
             yield io.BufferedReader(file, BUFFER_BYTES)
         except Exception:
-            file.refuse_if_rewritten()  # That would be the cause of the damage.
+            file.refuse_if_rewritten()  # A rewrite would be the real cause of the error.
             raise
         file.refuse_if_rewritten()
 
 
-class _Witness(io.RawIOBase):
+class _RecordingFile(io.RawIOBase):
     """Remembers where it has read, and a digest of what it found."""
 
-    closed = False  # Asked for at each line, and slow as a property.
+    closed = False  # The buffered reader checks this for each line, and a property is slow.
 
     def __init__(self, path: str) -> None:
         self.opened = io.FileIO(path)
@@ -60,7 +60,7 @@ class _Witness(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         offset = self.opened.tell()
         if self._end is not None and offset >= self._end:
-            return 0  # Or the rest of a half-written line would pass for a line of its own.
+            return 0  # Otherwise the rest of a half-written line would pass for a new line.
         if count := self.opened.readinto(buffer):
             self._offsets.append(offset)
             self._lengths.append(count)

@@ -43,6 +43,7 @@ def read_table(
     if settings.quote is None:
         splitter.on_several_lines = stray_quote_check(dialect.delimiter, len(names), note)
     labels = header[1] if header and isinstance(header[1], list) else []
+    # A row that starts with one of these cells may be a title or a header again.
     starts = {*filter(None, labels), *labels[:1], *(title[0] for title in titles)}
     line, cells = 0, None
     for line, cells in rows:
@@ -62,16 +63,14 @@ def read_table(
                     renamed = dict(zip(labels, names, strict=False))
                     labels, names = cells, [renamed[cell] for cell in cells if cell in renamed]
                 continue
-            _doubt_other_header(line, cells, labels, is_marked, note)
+            _check_other_header(line, cells, labels, is_marked, note)
         if len(cells) < len(names) or any(cells[len(names) :]):
-            yield (
-                line,
-                Broken(
-                    f"The row has {len(cells)} fields, and the header has {len(names)}. "
-                    f"Quote values that hold {dialect.delimiter!r}, or set input.delimiter, "
-                    "input.escape or input.header_line."
-                ),
+            error = (
+                f"The row has {len(cells)} fields, and the header has {len(names)}. "
+                f"Quote values that hold {dialect.delimiter!r}, or set input.delimiter, "
+                "input.escape or input.header_line."
             )
+            yield line, Broken(error)
         else:
             yield line, dict(zip(names, cells, strict=False))
     if isinstance(cells, list) and cells[0].strip(" :").lower() in _TOTALS:
@@ -82,7 +81,7 @@ def _could_be_row(cells: list[str], width: int) -> bool:
     return len(cells) == width and all(cells) and not cells[0].startswith("#")
 
 
-def _doubt_other_header(
+def _check_other_header(
     line: int, cells: list[str], labels: list[str], is_marked: bool, note: Callable[[str], None]
 ) -> None:
     shared = len({*cells} & {*labels} - {""})

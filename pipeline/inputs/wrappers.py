@@ -22,14 +22,14 @@ def refuse_shell_output(head: str) -> None:
     for line in head.split("\n"):
         try:
             if isinstance(json.loads(line), dict):
-                return  # The others fail alone.
+                return  # One line is a record, so the lines that are not can fail alone.
         except (ValueError, RecursionError):
             pass
     raise InputError(f"it is the mongo shell's output, which is not JSON. {SHELL_ADVICE}")
 
 
 def refuse_wrapper(only: Raw, named_lines: bool) -> None:
-    """For a file that holds one value."""
+    """Refuses a file's only value if that is a wrapper around records, or a table by columns."""
     try:
         record = parse(only)
     except (BadRecord, RecursionError):
@@ -37,7 +37,8 @@ def refuse_wrapper(only: Raw, named_lines: bool) -> None:
     if not isinstance(record, dict):
         return
     values = list(record.values())
-    if len(values) > named_lines and all(isinstance(value, dict) for value in values):
+    fewest = 2 if named_lines else 1
+    if len(values) >= fewest and all(isinstance(value, dict) for value in values):
         if values[0] and all(name.isdigit() for value in values for name in value):
             raise InputError(
                 f"it is one object that holds {len(values):,} columns, each by row number. "
@@ -59,9 +60,10 @@ def refuse_wrapper(only: Raw, named_lines: bool) -> None:
 
 
 def _refuse_inner_records(record: dict[str, Any], named_lines: bool, only_usual: bool) -> None:
+    if named_lines:
+        return
     has_id = "id" in record or "_id" in record
-    found = () if named_lines else sorted(_collections(record, ()), key=lambda each: -len(each[1]))
-    for path, value in found:
+    for path, value in sorted(_collections(record, ()), key=lambda each: -len(each[1])):
         name, is_list = ".".join(path), isinstance(value, list)
         kinds = set(map(type, value if is_list else value.values()))
         is_usual = path[-1].lower() in _USUAL_NAMES and not has_id
