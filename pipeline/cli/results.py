@@ -30,7 +30,8 @@ def export(
     from pipeline.core.config import load_settings
     from pipeline.mongo.export import check_destination, exported, save, write_lines
     from pipeline.mongo.filters import parse_filter
-    from pipeline.runs.upkeep import exported_jobs, results_database
+    from pipeline.runs.server import results_database
+    from pipeline.runs.upkeep import exported_jobs
 
     settings = load_settings(flags)
     wanted = {} if where is None else parse_filter(where)

@@ -23,7 +23,8 @@ _OF_A_JOB = "config job job_name option collection uri database state_dir set"
 def jobs(flags: Any, as_json: Json = False) -> None:
     """List the jobs that have results in the database."""
     from pipeline.core.config import load_settings
-    from pipeline.runs.upkeep import listed_jobs, results_database
+    from pipeline.runs.server import results_database
+    from pipeline.runs.upkeep import listed_jobs
 
     settings = load_settings(flags)
     with results_database(settings, {}) as db:
@@ -83,9 +84,11 @@ def remove(
 def _matching(flags: Any, where: str | None) -> Iterator["MatchingResults"]:
     from pipeline.core.config import load_settings
     from pipeline.mongo.filters import parse_filter
-    from pipeline.runs.upkeep import MatchingResults, results_database
+    from pipeline.runs.server import results_database
+    from pipeline.runs.upkeep import MatchingResults
 
-    settings, wanted = load_settings(flags), {} if where is None else parse_filter(where)
+    settings = load_settings(flags)
+    wanted = {} if where is None else parse_filter(where)
     with results_database(settings, wanted) as db:
         yield MatchingResults(db, settings, wanted)
 

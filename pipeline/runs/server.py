@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
@@ -10,6 +11,9 @@ from pipeline.core.settings import MongoSettings, Settings
 from pipeline.core.uris import database_in
 from pipeline.mongo.private.server import PrivateServer
 from pipeline.state.folder import StateFolder
+
+if TYPE_CHECKING:
+    from pipeline.mongo.client import Db
 
 
 def uses_private_server(settings: Settings) -> bool:
@@ -28,9 +32,29 @@ def mongo_settings(settings: Settings) -> Iterator[MongoSettings]:
         yield replace(settings.results, uri=server.uri)
 
 
+@contextlib.contextmanager
+def results_database(settings: Settings, where: dict[str, Any]) -> Iterator["Db"]:
+    """Connects to the results. `where` is the user's filter, which an error may be about."""
+    from pymongo.errors import PyMongoError  # The supervisor starts faster without the driver.
+
+    from pipeline.mongo.client import connect, durable
+    from pipeline.mongo.filters import as_failed_read
+
+    with mongo_settings(settings) as server:
+        db = connect(server)
+        try:
+            yield durable(db)
+        except PyMongoError as error:
+            raise as_failed_read(error, where) from None
+        finally:
+            db.client.close()
+
+
 def point_out_database(mongo: MongoSettings) -> None:
-    named, unchosen = database_in(mongo.uri), mongo.database == MongoSettings().database
-    if unchosen and named not in ("", "admin", mongo.database):
+    """Warns if the URI names a database, which a user may expect to hold the results."""
+    named = database_in(mongo.uri)
+    is_default = mongo.database == MongoSettings().database
+    if is_default and named not in ("", "admin", mongo.database):
         log.warn(
             f"results are in the database {mongo.database!r}. The {named!r} in mongo.uri only "
             f"says where to log in: pass --database {named} to use that database."

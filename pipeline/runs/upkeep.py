@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from msgspec.structs import replace
-from pymongo.errors import PyMongoError
 
 from pipeline.catalog import picking
 from pipeline.catalog.entries import (
@@ -19,9 +18,9 @@ from pipeline.catalog.entries import (
 )
 from pipeline.core.errors import CannotFinish
 from pipeline.core.settings import Settings
-from pipeline.definition.spec import JobInfo, spec_from_settings
+from pipeline.definition.spec import spec_from_settings
 from pipeline.mongo.bulk import Bulk, explained
-from pipeline.mongo.client import Db, connect, durable
+from pipeline.mongo.client import Db
 from pipeline.mongo.documents import (
     FINGERPRINT,
     MERGED_FIELDS,
@@ -33,32 +32,18 @@ from pipeline.mongo.documents import (
     part_id,
     results_of,
 )
-from pipeline.mongo.filters import as_failed_read
 from pipeline.pools.local import describe_job
 from pipeline.records.identity import OUT_OF_DATE, comparable
-from pipeline.runs.server import mongo_settings
 from pipeline.state.doorbell import ring
 from pipeline.state.folder import StateFolder
 from pipeline.state.presence import present, target_of
-from pipeline.workers.sinks.hook import Hook
-from pipeline.workers.sinks.merge import Merge
-from pipeline.workers.sinks.replace import Replace
+from pipeline.workers.sinks.hook import remove_progress
+from pipeline.workers.sinks.merge import remove_merged
+from pipeline.workers.sinks.replace import remove_documents
 
 Document = dict[str, Any]
 
 _PAGE = 1000
-
-
-@contextlib.contextmanager
-def results_database(settings: Settings, where: Document) -> Iterator[Db]:
-    with mongo_settings(settings) as server:
-        db = connect(server)
-        try:
-            yield durable(db)
-        except PyMongoError as error:
-            raise as_failed_read(error, where) from None
-        finally:
-            db.client.close()
 
 
 def listed_jobs(db: Db) -> list[Document]:
@@ -78,7 +63,7 @@ def listed_jobs(db: Db) -> list[Document]:
 
 
 def chosen_entry(db: Db, settings: Settings) -> JobEntry:
-    """That of the job which the flags name, even if the catalog does not have it."""
+    """The entry of the job that the flags name. If the catalog lacks it, one is made up."""
     if not picking.spells_out_a_job(settings):
         return picking.only_entry(db, picking.named_by_flags(settings))
     info = describe_job(settings, spec_from_settings(settings.job))
@@ -96,9 +81,11 @@ def exported_jobs(db: Db, settings: Settings) -> tuple[str, list[str]]:
     entry = chosen_entry(db, settings)
     if entry.has_own_write:
         return entry.collection, []
-    # `export --job embed` need not say `into`, by which a built-in job that merges is named.
-    others = () if job.name else read_entries(db, entry.collection)
-    alike = (each.name for each in others if each.name.startswith(f"{entry.name}:"))
+    if job.name:
+        return entry.collection, [entry.name]
+    # A built-in job that merges is named after its `into`, which `export --job embed` may omit.
+    names = (each.name for each in read_entries(db, entry.collection))
+    alike = (name for name in names if name.startswith(f"{entry.name}:"))
     return entry.collection, [entry.name, *alike]
 
 
@@ -107,26 +94,14 @@ class MatchingResults:
 
     def __init__(self, db: Db, settings: Settings, where: Document) -> None:
         self._db, self._settings, self._where = db, settings, where
-        self.entry = entry = chosen_entry(db, settings)
-        self._bulk = Bulk(db[entry.marks_collection], lambda call: call())
-        self._info = JobInfo(
-            entry.name,
-            entry.collection,
-            None,
-            1,
-            False,
-            "binary",
-            True,
-            frozenset(),
-            b"",
-            "",
-            False,
-        )
+        self.entry = chosen_entry(db, settings)
+        self._bulk = Bulk(db[self.entry.marks_collection], lambda call: call())
 
     @property
     def is_being_synced(self) -> bool:
-        target, state = target_of(self._settings, self._info), StateFolder(self._settings.state_dir)
-        return any(who["target"] == target and who["kind"] == "sync" for who in present(state))
+        target = target_of(self._settings, self.entry.collection, self.entry.name)
+        commands = present(StateFolder(self._settings.state_dir))
+        return any(each["target"] == target and each["kind"] == "sync" for each in commands)
 
     def count(self) -> int:
         return sum(count for count, _ in self._pages())
@@ -144,14 +119,16 @@ class MatchingResults:
         return total
 
     def remove(self) -> tuple[int, list[str]]:
-        """Returns how many went, and why each of the others stays."""
-        total, errors, name = 0, list[str](), self.entry.name
+        """Returns how many results were removed, and why each of the others stays."""
+        total, name = 0, self.entry.name
+        errors: list[str] = []
+        remove_own = remove_progress if self.entry.has_own_write else remove_documents
         with self._telling_syncs():
             for count, documents in self._pages():
-                merged = [x["_id"] for x in documents if MERGED_FIELDS in marks_in(x)[name]]
-                own = [x["_id"] for x in documents if MERGED_FIELDS not in marks_in(x)[name]]
-                (Hook if self.entry.has_own_write else Replace)(self._info).remove(self._bulk, own)
-                refused = Merge(self._info).remove(self._bulk, merged)
+                merged = [each["_id"] for each in documents if MERGED_FIELDS in self._mark(each)]
+                own = [each["_id"] for each in documents if MERGED_FIELDS not in self._mark(each)]
+                remove_own(self._bulk, name, own)
+                refused = remove_merged(self._bulk, name, merged)
                 errors += [f"_id {merged[at]!r}: {error}" for at, error in refused.items()]
                 total += count - len(refused)
         if not self.is_being_synced and not self.entry.has_results(self._db):
@@ -160,7 +137,7 @@ class MatchingResults:
 
     @contextlib.contextmanager
     def _telling_syncs(self) -> Iterator[None]:
-        """Also after a failure, as some results may have changed by then."""
+        """Starts a new epoch at the end, even after a failure, as some results may have changed."""
         try:
             yield
         finally:
@@ -168,32 +145,38 @@ class MatchingResults:
             ring(StateFolder(self._settings.state_dir))
 
     def _pages(self) -> Iterator[tuple[int, list[Document]]]:
-        """How many records each has, and the marks of all their documents."""
-        name, last = self.entry.name, set[Any]()
+        """Yields each page's number of records, and all their documents with only their marks."""
+        previous: set[Any] = set()  # A record's parts may span two pages.
         for ids in self._matching_ids():
             documents = self._marked(ids)
-            split = [x for x in documents if PART_COUNT in marks_in(x)[name]]
-            whole = [x for x in documents if PART_COUNT not in marks_in(x)[name]]
-            sizes = {comparable(x["_id"]["key"]): x for x in split}
-            parts = [
-                part_id(first["_id"]["key"], number)
-                for identity, first in sizes.items()
-                if identity not in last  # A record's parts may span pages.
-                for number in range(marks_in(first)[name][PART_COUNT])
+            whole = [each for each in documents if PART_COUNT not in self._mark(each)]
+            split = {
+                comparable(each["_id"]["key"]): each
+                for each in documents
+                if PART_COUNT in self._mark(each)
+            }
+            new = [part for identity, part in split.items() if identity not in previous]
+            part_ids = [
+                part_id(part["_id"]["key"], number)
+                for part in new
+                for number in range(self._mark(part)[PART_COUNT])
             ]
-            yield len(whole) + len(sizes.keys() - last), whole + self._marked(parts)
-            last = set(sizes)
+            yield len(whole) + len(new), whole + self._marked(part_ids)
+            previous = set(split)
+
+    def _mark(self, document: Document) -> Document:
+        return marks_in(document).get(self.entry.name, {})
 
     def _marked(self, ids: list[Any]) -> list[Document]:
-        name = self.entry.name
-        documents = self._bulk.fetch(ids, [mark_path(name)])
-        found = [each for each in documents if marks_in(each).get(name, {}).get(FINGERPRINT)]
+        documents = self._bulk.fetch(ids, [mark_path(self.entry.name)])
+        found = [each for each in documents if self._mark(each).get(FINGERPRINT)]
         for each in found:
-            check_format(marks_in(each)[name], self.entry.marks_collection)
+            check_format(self._mark(each), self.entry.marks_collection)
         return found
 
     def _matching_ids(self) -> Iterator[list[Any]]:
-        entry, after = self.entry, list[Any]()
+        entry = self.entry
+        after: list[Any] = []
         collection, query = self._bulk.collection, [results_of(entry.name), self._where]
         if entry.has_own_write and self._where:  # The filter is about what the hook has written.
             collection, query = self._db[entry.collection], [self._where]

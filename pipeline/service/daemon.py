@@ -261,7 +261,7 @@ class Daemon:
         assert desk is not None
         owed, dismissed, self._is_switching = self._workload.owed(self.place), False, True
         try:
-            if target_of(new.settings, new.info) != presence.target:
+            if target_of(new.settings, new.info.collection, new.info.name) != presence.target:
                 presence = Presence(self._state, new.settings, new.info, self._workload.kind)
             self._serve_metrics(new.settings)
             dismissed = True

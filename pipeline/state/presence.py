@@ -19,12 +19,12 @@ from pipeline.state.folder import StateFolder
 _FOLDER = "running"
 
 
-def target_of(settings: Settings, info: JobInfo) -> str:
+def target_of(settings: Settings, collection: str, job: str) -> str:
     """Names a job on a collection. It stays the same when a password or an option changes."""
     address = (settings.mongo.uri or "private").rpartition("@")[2].rpartition("://")[2]
     hosts = re.split("[/?]", address)[0].lower().replace("localhost", "127.0.0.1").split(",")
     server = sorted(host.removesuffix(":27017") for host in hosts)
-    named = json.dumps([server, settings.results.database, info.collection, info.name])
+    named = json.dumps([server, settings.results.database, collection, job])
     return hashlib.sha256(named.encode()).hexdigest()[:24]
 
 
@@ -36,7 +36,7 @@ def tuning_of(job: JobSettings) -> str:
 
 class Presence:
     def __init__(self, state: StateFolder, settings: Settings, info: JobInfo, kind: str) -> None:
-        self.target, self.kind = target_of(settings, info), kind
+        self.target, self.kind = target_of(settings, info.collection, info.name), kind
         self._state, self._published = state, ""
         self._file = state.folder(_FOLDER) / f"{self.target}.json"
         self._lock = Lock(state.file(self._file.with_suffix(".lock")))

@@ -22,4 +22,6 @@ def sink_for(info: JobInfo, destination: Destination) -> Sink:
         return InPlace(info, destination.stamp, destination.in_place)
     if info.custom_write:
         return Hook(info, destination.stamp)
-    return (Merge if info.merge else Replace)(info, destination.stamp)
+    if info.merge:
+        return Merge(info, destination.stamp)
+    return Replace(info, destination.stamp)

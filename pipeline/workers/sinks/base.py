@@ -21,7 +21,7 @@ class Sink:
         self.info = info
         self.encoder = BsonEncoder(info.vectors)
         self.mark = common_mark(info, stamp)
-        self.unset_fields: set[str] = set()  # Which a merge had set, and no longer returns.
+        self.unset_fields: set[str] = set()  # Fields that a merge had set, and has now removed.
 
     def encode(self, result: Any, key: Any, fingerprint: bytes, part: Part | None) -> bytes:
         """Raises BadRecord for a result that cannot be stored."""
@@ -38,14 +38,10 @@ class Sink:
         return self.encoder.column(column)
 
     def write(self, bulk: Bulk, chunk: Chunk) -> Mapping[int, str | None]:
-        """Returns what went wrong by the record's index, or None for one that is no longer wanted.
+        """Returns the errors by the records' indices. None means that the document was deleted.
 
-        It may be repeated.
+        It is safe to repeat.
         """
-        raise NotImplementedError
-
-    def remove(self, bulk: Bulk, ids: list[Any]) -> dict[int, str]:
-        """Take the job's results out of these documents. Returns what went wrong, by position."""
         raise NotImplementedError
 
 

@@ -21,19 +21,22 @@ class Hook(Sink):
         return pickled({**self.encoder.storable(result), "_id": key})
 
     def write(self, bulk: Bulk, chunk: Chunk) -> dict[int, str]:
-        """Once the hook has returned for these records."""
-        path, statements = mark_path(self.info.name), []
-        for key, fingerprint, value in zip(
-            chunk.keys, chunk.fingerprints, chunk.values, strict=True
-        ):
-            mark = {**self.mark, FINGERPRINT: fingerprint}
-            change = {"$unset": {path: ""}} if is_dropped(value) else {"$set": {path: mark}}
-            statements.append({"q": {"_id": {"$eq": key}}, "u": change, "upsert": "$set" in change})
+        """Notes the progress, after the hook has returned for these records."""
+        path = mark_path(self.info.name)
+        statements: list[dict[str, Any]] = []
+        records = zip(chunk.keys, chunk.fingerprints, chunk.values, strict=True)
+        for key, fingerprint, value in records:
+            query = {"_id": {"$eq": key}}
+            if is_dropped(value):
+                statements.append({"q": query, "u": {"$unset": {path: ""}}})
+            else:
+                mark = {**self.mark, FINGERPRINT: fingerprint}
+                statements.append({"q": query, "u": {"$set": {path: mark}}, "upsert": True})
         bulk.update(statements)
         return {}
 
-    def remove(self, bulk: Bulk, ids: list[Any]) -> dict[int, str]:
-        """Only the progress: what the hook has made stays."""
-        change = {"$unset": {mark_path(self.info.name): ""}}
-        bulk.update([{"q": {"_id": {"$eq": each}}, "u": change} for each in ids])
-        return {}
+
+def remove_progress(bulk: Bulk, job: str, ids: list[Any]) -> None:
+    """Removes only the job's marks. What its hook has written stays."""
+    change = {"$unset": {mark_path(job): ""}}
+    bulk.update([{"q": {"_id": {"$eq": each}}, "u": change} for each in ids])

@@ -10,7 +10,6 @@ from typing import Any
 from pipeline.definition.spec import JobInfo
 from pipeline.mongo.bulk import Bulk, explained
 from pipeline.mongo.documents import (
-    BOOKKEEPING,
     DEPENDENCY_CHAIN,
     FINGERPRINT,
     FORMER_NULLS,
@@ -22,11 +21,11 @@ from pipeline.mongo.reading import encoded, projection, take_bookkeeping
 from pipeline.protocol.orders import Query, Stamp
 from pipeline.records.chunk import Chunk, Stored
 from pipeline.records.identity import OUT_OF_DATE, comparable, fingerprint, mixed
-from pipeline.workers.sinks.merge import KEPT_CHANGING, ROUNDS, Merge, merged
+from pipeline.workers.sinks.merge import KEPT_CHANGING, ROUNDS, Merge, documents_by_key, merged
 
 _VACANT = {"$eq": None, "$not": {"$type": "array"}}
 _ABSENT = {"$exists": False}
-# Rebuilding a document keeps one value for each name, so that would lose data.
+# A document that has a field name twice is not written, as rebuilding it would lose one value.
 _HAS_NO_NAME_TWICE = {
     "$expr": {"$eq": [{"$bsonSize": "$$ROOT"}, {"$bsonSize": {"$mergeObjects": ["$$ROOT", {}]}}]}
 }
@@ -49,7 +48,10 @@ class InPlace(Merge):
         return errors | dict.fromkeys(results, f"{KEPT_CHANGING} Or it has a field name twice.")
 
     def _leave_out_echoes(self, bulk: Bulk, chunk: Chunk, results: dict[int, Any]) -> None:
-        """A field that the job passed through is the application's, which may have changed it."""
+        """Takes the fields that the job only passed through out of its results.
+
+        Such a field is the application's, which may have changed it since it was read.
+        """
         read = {}
         for index, result in results.items():
             stored = chunk.stored[index] or _NOT_STORED
@@ -64,8 +66,10 @@ class InPlace(Merge):
             result, record = results[index], documents.get(comparable(chunk.keys[index]), {})
             take_bookkeeping(record, self.info.name, in_place=True)
             [now] = mixed(self.info.hidden_state, [fingerprint(self.info.salt + encoded(record))])
-            if has_changed := now != chunk.fingerprints[index]:
-                # Which of them were passed through cannot be told, even if it changes back.
+            has_changed = now != chunk.fingerprints[index]
+            if has_changed:
+                # There is no telling now which fields were passed through, so all that were read
+                # are left out. The result must be computed again, even if the record changes back.
                 chunk.fingerprints[index] = OUT_OF_DATE
             for name in names:
                 if has_changed or comparable(result[name]) == comparable(record.get(name)):
@@ -77,18 +81,24 @@ class InPlace(Merge):
         """Returns the results that may not have been written."""
         groups = defaultdict(list)  # By what they set, what the job had set, and what was null.
         for index, result in results.items():
-            stored, more = chunk.stored[index] or _NOT_STORED, dict[str, Any]()
+            stored = chunk.stored[index] or _NOT_STORED
             nulls = tuple(x for x in stored.nulls if x in result or x in stored.removable)
-            if was := {name: None for name in nulls if name in result}:
-                more[FORMER_NULLS] = was
+            more: dict[str, Any] = {}
+            if former_nulls := {name: None for name in nulls if name in result}:
+                more[FORMER_NULLS] = former_nulls
             if stored.chain:
                 more[DEPENDENCY_CHAIN] = list(stored.chain)
             change = self._change(chunk, index, {"_id": chunk.keys[index]}, result, **more)
             groups[tuple(result), stored.removable, nulls].append(change)
-        own, doubtful = f"{mark_path(self.info.name)}.{MERGED_FIELDS}", dict[int, Any]()
+        own = f"{mark_path(self.info.name)}.{MERGED_FIELDS}"
+        doubtful: dict[int, Any] = {}
         for (names, before, nulls), changes in groups.items():
-            free = [{"$or": [{x: _VACANT if x in nulls else _ABSENT}, {own: x}]} for x in names]
-            keys, stale = [each.key for each in changes], sorted(set(before) - set(names))
+            free = [
+                {"$or": [{name: _VACANT if name in nulls else _ABSENT}, {own: name}]}
+                for name in names
+            ]
+            keys = [each.key for each in changes]
+            stale = sorted(set(before) - set(names))
             self.unset_fields.update(stale)
             guard = {"$and": [*free, _HAS_NO_NAME_TWICE]}
             matched, refusals = bulk.update_each(
@@ -102,10 +112,9 @@ class InPlace(Merge):
     def _unwritten(
         self, bulk: Bulk, chunk: Chunk, results: dict[int, Any], errors: dict[int, str | None]
     ) -> dict[int, Any]:
-        """Returns those that are to be tried again."""
-        names = set().union(*results.values())
-        found = bulk.fetch([chunk.keys[index] for index in results], [BOOKKEEPING, *names])
-        documents, again = {comparable(each["_id"]): each for each in found}, {}
+        """Finds out why results were not written, and returns those that are to be tried again."""
+        documents = documents_by_key(bulk, chunk, results)
+        again = {}
         for index, result in results.items():
             if (document := documents.get(comparable(chunk.keys[index]))) is None:
                 errors[index] = None
@@ -120,7 +129,8 @@ class InPlace(Merge):
                 )
             elif mark.get(FINGERPRINT) != chunk.fingerprints[index]:
                 stored = chunk.stored[index] or _NOT_STORED
-                nulls = {*stored.nulls, *foreign.intersection(document)}  # Not all were read.
+                # With --fields, the record may not have shown that these fields are null.
+                nulls = {*stored.nulls, *foreign.intersection(document)}
                 chunk.stored[index] = stored._replace(nulls=tuple(sorted(nulls)))
                 again[index] = result
         return again

@@ -28,7 +28,7 @@ from pipeline.records.chunk import Chunk, is_dropped
 from pipeline.records.identity import comparable
 from pipeline.workers.sinks.base import Sink, check_is_dict, check_names, have_sound_names
 
-ROUNDS = 5  # A further one takes a document that came or went within the last.
+ROUNDS = 5  # Another round is needed when a document comes or goes during one.
 KEPT_CHANGING = "Its document kept changing while it was merged."
 
 
@@ -63,7 +63,10 @@ class Merge(Sink):
         return errors | dict.fromkeys(results, KEPT_CHANGING)
 
     def _results(self, bulk: Bulk, chunk: Chunk) -> tuple[dict[int, Any], dict[int, str]]:
-        """By their records' indices, with the errors so far. Dropped records lose their fields."""
+        """Returns the results to merge, and the errors so far, both by the records' indices.
+
+        It first removes the fields of the records that were dropped.
+        """
         kept = [index for index, value in enumerate(chunk.values) if not is_dropped(value)]
         data = b"".join(chunk.values[index] for index in kept)
         results = dict(zip(kept, bson.decode_all(data, bulk.collection.codec_options), strict=True))
@@ -71,7 +74,7 @@ class Merge(Sink):
             result.pop("_id", None)
             result.pop(BOOKKEEPING, None)
         dropped = [index for index in range(len(chunk.keys)) if index not in results]
-        refused = self.remove(bulk, [chunk.keys[index] for index in dropped])
+        refused = remove_merged(bulk, self.info.name, [chunk.keys[index] for index in dropped])
         errors = {dropped[at]: error for at, error in refused.items()}
         if bulk.collection.database.client.is_mongos:  # An _id is unique only within its shard.
             found = bulk.fetch([chunk.keys[index] for index in results], ["_id"])
@@ -83,9 +86,7 @@ class Merge(Sink):
         self, bulk: Bulk, chunk: Chunk, results: dict[int, Any], errors: dict[int, str]
     ) -> dict[int, Any]:
         """Returns the results that must be tried again."""
-        names = set().union(*results.values())
-        found = bulk.fetch([chunk.keys[index] for index in results], [BOOKKEEPING, *names])
-        documents = {comparable(document["_id"]): document for document in found}
+        documents = documents_by_key(bulk, chunk, results)
         groups: dict[tuple[str, ...], list[Merging]] = defaultdict(list)  # By what they unset.
         missing = []
         for index, result in results.items():
@@ -93,7 +94,9 @@ class Merge(Sink):
             if document is None:
                 missing.append(self._change(chunk, index, {"_id": chunk.keys[index]}, result))
             else:
-                stale = self._removable(document) - result.keys() if len(document) > 1 else ()
+                stale: Iterable[str] = ()
+                if BOOKKEEPING in document:
+                    stale = removable_by(self.info.name, marks_in(document)) - result.keys()
                 groups[tuple(sorted(stale))].append(self._change(chunk, index, document, result))
         again = self._create(bulk, missing, errors)
         for stale, changes in groups.items():
@@ -121,7 +124,7 @@ class Merge(Sink):
         return Merging(index, key, {"_id": key, **result, BOOKKEEPING: {self.info.name: mark}})
 
     def _create(self, bulk: Bulk, missing: list[Merging], errors: dict[int, str]) -> list[int]:
-        """Returns those whose documents someone else has just made."""
+        """Returns the indices of the records whose documents someone else has just made."""
         if self.info.merge != "upsert":
             for index, key, _ in missing:
                 errors[index] = (
@@ -139,41 +142,51 @@ class Merge(Sink):
 
     def _encoded(self, changes: list[Merging]) -> list[bytes]:
         documents = [each.document for each in changes]
-        # One that its mark takes over the limit is the server's to refuse.
+        # If its mark takes a document over the size limit, the server refuses that one.
         return self.encoder.encode_all(documents) or list(map(self.encoder.unchecked, documents))
 
-    def _removable(self, document: dict[str, Any]) -> set[str]:
-        return removable_by(self.info.name, marks_in(document))
 
-    def remove(self, bulk: Bulk, ids: list[Any]) -> dict[int, str]:
-        name, places = self.info.name, {comparable(id): at for at, id in enumerate(ids)}
-        found = [each for each in bulk.fetch(ids, [BOOKKEEPING]) if name in marks_in(each)]
-        found = [each for each in found if comparable(each["_id"]) in places]
-        refusals = bulk.update_or_refuse(list(map(self._removal, found)))
-        return {
-            places[comparable(found[at]["_id"])]: explained(refusal, "to remove its result")
-            for at, refusal in refusals.items()
-        }
+def documents_by_key(bulk: Bulk, chunk: Chunk, results: dict[int, Any]) -> dict[Any, Any]:
+    """Reads the results' documents, with their marks and any fields that the results would set."""
+    names = set().union(*results.values())
+    found = bulk.fetch([chunk.keys[index] for index in results], [BOOKKEEPING, *names])
+    return {comparable(document["_id"]): document for document in found}
 
-    def _removal(self, document: dict[str, Any]) -> dict[str, Any]:
-        """The statement that leaves the document as it was before the job."""
-        path, fields = mark_path(self.info.name), self._removable(document)
-        nulls = fields.intersection(marks_in(document)[self.info.name].get(FORMER_NULLS, ()))
-        is_last = {"$eq": [f"${BOOKKEEPING}", {"$literal": {}}]}
-        stages = [
-            {"$unset": [*(fields - nulls), path]},
-            {
-                "$set": {
-                    **dict.fromkeys(nulls),
-                    BOOKKEEPING: {"$cond": [is_last, "$$REMOVE", f"${BOOKKEEPING}"]},
-                }
-            },
-        ]
-        return {"q": {"_id": {"$eq": document["_id"]}, path: {"$exists": True}}, "u": stages}
+
+def remove_merged(bulk: Bulk, job: str, ids: list[Any]) -> dict[int, str]:
+    """Takes the job's fields and mark out of these documents. Returns the errors by position."""
+    places = {comparable(id): at for at, id in enumerate(ids)}
+    found = [
+        document
+        for document in bulk.fetch(ids, [BOOKKEEPING])
+        if job in marks_in(document) and comparable(document["_id"]) in places
+    ]
+    refusals = bulk.update_or_refuse([_removal(job, document) for document in found])
+    return {
+        places[comparable(found[at]["_id"])]: explained(refusal, "to remove its result")
+        for at, refusal in refusals.items()
+    }
+
+
+def _removal(job: str, document: dict[str, Any]) -> dict[str, Any]:
+    """The statement that leaves the document as it was before the job."""
+    path, marks = mark_path(job), marks_in(document)
+    fields = removable_by(job, marks)
+    nulls = fields.intersection(marks[job].get(FORMER_NULLS, ()))
+    has_no_marks = {"$eq": [f"${BOOKKEEPING}", {"$literal": {}}]}
+    other_marks = {"$cond": [has_no_marks, "$$REMOVE", f"${BOOKKEEPING}"]}
+    stages = [
+        {"$unset": [*(fields - nulls), path]},
+        {"$set": {**dict.fromkeys(nulls), BOOKKEEPING: other_marks}},
+    ]
+    return {"q": {"_id": {"$eq": document["_id"]}, path: {"$exists": True}}, "u": stages}
 
 
 def merged(stale: Sequence[str], nulls: Sequence[str] = ()) -> Any:
-    """The document with NEW merged in, and without the `stale` fields. Some go back to null."""
+    """The expression for a document with NEW merged in.
+
+    The `stale` fields are removed, except that those in `nulls` go back to null.
+    """
     old: Any = "$$ROOT"
     if stale:
         staying = {"$not": {"$in": ["$$this.k", [name for name in stale if name not in nulls]]}}
