@@ -11,7 +11,7 @@ _MOST_NAMED = 3
 
 
 def origin_of(request: Request, settings: Settings) -> Origin:
-    """Not for a retry of files, whose request names no source."""
+    """A retry of files names no source in its request, so it needs `source_of_retry` instead."""
     input = request.input
     if input.collection:
         name = f"{input.database or settings.mongo.database}.{input.collection}"
@@ -21,7 +21,7 @@ def origin_of(request: Request, settings: Settings) -> Origin:
         picking = json.dumps([input.files, sorted(input.exclude)])
         return Origin(short_digest(f"folder {name}"), name, short_digest(picking))
     names = sorted({each.input or each.name for each in request.sources}) or ["Python"]
-    more = f" and {len(names) - _MOST_NAMED:,} more" if names[_MOST_NAMED:] else ""
+    more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
     return Origin(short_digest(f"files {names}"), ", ".join(names[:_MOST_NAMED]) + more)
 
 
@@ -32,7 +32,7 @@ def _filter_digest(where: str | None) -> bytes:
 
 
 def source_of_retry(ledger: Ledger, request: Request, target: str) -> bytes:
-    """That of its failures. Those of several sources get one of their own, which no sync has."""
+    """The source of the failures. If they have several, it is a digest that no sync has."""
     sources = ledger.sources_of_failures(target, request.retry or None)
     return bytes.fromhex(sources.pop()) if len(sources) == 1 else short_digest("several sources")
 

@@ -4,7 +4,7 @@ import contextlib
 import operator
 import os
 from collections.abc import Sequence
-from itertools import compress, count
+from itertools import compress
 
 from pipeline.host import arena
 from pipeline.inputs import staging
@@ -29,7 +29,7 @@ def open_ledger(context: Context) -> contextlib.closing[Ledger]:
 
 
 class Checker:
-    """Until its last step, a chunk's values are its records' indices in the block."""
+    """Until the last step of `check`, a chunk's values are its records' indices in the block."""
 
     def __init__(self, context: Context, database: Database) -> None:
         self._context, self._database, self._info = context, database, context.info
@@ -40,7 +40,8 @@ class Checker:
         places = list(range(block.count))
         chunk = Chunk(list(block.rows), index.keys, fingerprints, [None] * block.count, places)
         ended: dict[Ending, Sequence[int]] = {}
-        failures, failed_before = [], dict[int, bytes]()
+        failures: list[Failure] = []
+        failed_before: dict[int, bytes] = {}
         if order.rows is not None:
             chunk = chunk.pick([row - block.first_row for row in order.rows])
         else:
@@ -55,14 +56,15 @@ class Checker:
                     for at in chunk.values
                     if at in index.errors
                 ]
-                chunk = chunk.pick(
-                    [n for n, at in enumerate(chunk.values) if at not in index.errors]
-                )
+                sound = [n for n, at in enumerate(chunk.values) if at not in index.errors]
+                chunk = chunk.pick(sound)
 
         unchanged, sources = self._compare(order, chunk, index)
-        if block.gone:
-            is_own = (order.mirror and each in order.standing.sources for each in sources)
-            unchanged = [not (own and x) for own, x in zip(is_own, chunk.stored, strict=True)]
+        if block.gone:  # Only a sync removes results, and only those that its own source made.
+            unchanged = [
+                not (order.mirror and stored and source in order.standing.sources)
+                for stored, source in zip(chunk.stored, sources, strict=True)
+            ]
         else:
             self._warn_of_replacing(order, chunk, unchanged, sources)
         if block.gone or not order.force:
@@ -82,25 +84,21 @@ class Checker:
     def _renew_failures(
         self, order: Check, index: staging.Index, chunk: Chunk
     ) -> tuple[dict[int, bytes], set[int]]:
-        """Whatever happens from here on, a retry must not bring back an older version.
+        """Updates the ledger's copies of failed records, so that no retry brings back an old one.
 
-        Returns the rows that failed before, and the places of those that have not changed since.
+        Returns the rows that failed before, and the indices of those that have not changed since.
         """
         block, digests = order.block, {index.digest(at): at for at in chunk.values}
         with open_ledger(self._context) as ledger:
             failed = ledger.failed_among(order.failures_of, list(digests))
             again = {digests[digest]: digest for digest in failed}
             same = {at for at, digest in again.items() if failed[digest] == index.fingerprints[at]}
-            if renewed := not block.gone and again.keys() - (same if order.mirror else set()):
+            renewed = again.keys() - same if order.mirror else again.keys()
+            if renewed and not block.gone:
                 staged, folder = staging.load_records(block), os.fsencode(block.folder)
+                files, lines, _ = staged
                 newer = (
-                    (
-                        staged.files[at],
-                        staged.lines[at],
-                        folder,
-                        staged.for_retry(at, index),
-                        again[at],
-                    )
+                    (files[at], lines[at], folder, staged.for_retry(at, index), again[at])
                     for at in renewed
                 )
                 ledger.renew_failures(order.failures_of, newer)
@@ -124,12 +122,12 @@ class Checker:
     def _compare(
         self, order: Check, chunk: Chunk, index: staging.Index
     ) -> tuple[list[bool], list[bytes]]:
-        """Notes in the chunk what is stored. Returns what is up to date, and whose each is."""
+        """Sets `chunk.stored`. Returns which records are up to date, and each result's source."""
         database, info, survey = self._database, self._info, order.survey
         if index.known is not None:
             known = [index.known[at] for at in chunk.values]
-            chunk.stored = [each[0] for each in known]
-            return [each[1] for each in known], [each[2] for each in known]
+            chunk.stored = [stored for stored, _, _ in known]
+            return [is_same for _, is_same, _ in known], [source for _, _, source in known]
 
         def find(fingerprints: list[bytes]) -> progress.Comparison:
             return database.with_retries(
@@ -142,16 +140,16 @@ class Checker:
         chunk.stored = found.stored
         if not info.hidden_state or all(found.unchanged):
             return found.unchanged, found.sources
-        # Results that were stored without the hidden state are taken to be of this one.
+        # A result whose fingerprint lacks the hidden state is taken to be of the present state.
         former = mixed(survey.generation, [index.fingerprints[at] for at in chunk.values])
         kept = find(former).unchanged
         bulk = Bulk(progress.marks_collection(database.own, info), database.with_retries)
-        progress.refresh(bulk, info, chunk.pick(list(compress(count(), kept))))
+        progress.refresh(bulk, info, chunk.pick([at for at, is_kept in enumerate(kept) if is_kept]))
         return list(map(operator.or_, found.unchanged, kept)), found.sources
 
 
 def _dropped_before(order: Check, index: staging.Index, chunk: Chunk) -> list[bool]:
-    """One that still has a result must go on, to have that removed."""
+    """A record that still has a result does not count, as it must go on to have that removed."""
     own = [index.fingerprints[at] for at in chunk.values]
     dropped = dropped_among(order.drops, own)
     return [
@@ -163,6 +161,7 @@ def _dropped_before(order: Check, index: staging.Index, chunk: Chunk) -> list[bo
 def _without(
     chunk: Chunk, ending: Sequence[object], how: Ending, ended: dict[Ending, Sequence[int]]
 ) -> Chunk:
+    """The chunk without the records whose `ending` is true. Their rows go into `ended[how]`."""
     if not any(ending):
         return chunk
     ended[how] = compact(list(compress(chunk.rows, ending)))

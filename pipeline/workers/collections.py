@@ -30,50 +30,46 @@ class Collections:
         self._retrying = database.with_retries
         # The fingerprint of each document as it was last read for work, while a stream is followed.
         self._expected: dict[Id, bytes] = {}
-        self._streams: list[Stream] = []  # A Listen that nobody wants any more may still hold one.
+        self._streams: list[
+            Stream
+        ] = []  # Idle ones. A cancelled Listen may still be using its own.
 
     def inspect(self, order: orders.Inspect) -> orders.Inspected:
         return self._retrying(lambda: reading.inspect(self._database.own, order))
 
     def listen(self, order: orders.Listen) -> orders.StreamEvents:
         stream = self._streams.pop() if self._streams else Stream(self._expected)
-        heard = self._retrying(lambda: stream.listen(self._database.own, order))
+        events = self._retrying(lambda: stream.listen(self._database.own, order))
         self._streams.append(stream)
-        return heard
+        return events
 
     def records(self, query: Query) -> Iterator[tuple[int, Any]]:
         pages = partial(self._page_after, query, limit=MOST_RECORDS)
         return read_documents(pages, query, self._info.name)
 
     def fetch(self, order: orders.Fetch) -> orders.Fetched:
-        query, gone = order.query, list[Any]()
-        if order.ids is None:
-            can_sieve = query.in_place and order.only_changed and query.fields is not None
-            sieve = partial(without_unchanged, self._info, revisions=order.standing.revisions)
-            page = self._page_after(
-                query, keys_in([order.after or b""]), order.limit, sieve if can_sieve else None
-            )
-            go_on = [] if page.is_all else [id_of(page.documents[-1]["_id"])]
-        else:
-            keys = keys_in([each for each in order.ids if each not in (order.busy or ())])
-            page, missing = self._page_of(query, keys)
-            gone, go_on = (missing, []) if page.is_all else ([], list(map(id_of, missing)))
+        query = order.query
+        page, gone, go_on = self._read(order)
         spared = 0
+        # An empty collection may be in the middle of a reload, so nothing is removed for it.
         if gone and (not order.may_remove or (not page.documents and self._is_empty(query))):
             spared, gone = len(gone), []
         limit = self._context.settings.limits.record_bytes
-        is_ready = partial(
+        readiness = partial(
             readiness_of, query=query, upstream=order.standing.upstream, read=self._documents
         )
-        sifted = Sifted(order, page, self._info, limit, is_ready)
+        sifted = Sifted(order, page, self._info, limit, readiness)
+        keys, gone = sifted.index.keys, gone + sifted.orphaned
         blocks, keys_of_blocks = [], []
-        if keys := sifted.index.keys:
-            blocks, keys_of_blocks = [sifted.block(os.getcwd())], [keys]
-        if gone := gone + sifted.orphaned:
+        if keys:
+            blocks.append(sifted.block(os.getcwd()))
+            keys_of_blocks.append(keys)
+        if gone:
             blocks.append(gone_block(f"{order.file}.gone", order.first_row + len(keys), gone))
             keys_of_blocks.append(gone)
-        ids = [[] if order.busy is None else list(map(id_of, each)) for each in keys_of_blocks]
-        if keys and ids[0] and query.is_results:
+        is_streaming = order.busy is not None
+        ids = [list(map(id_of, each)) if is_streaming else [] for each in keys_of_blocks]
+        if keys and is_streaming and query.is_results:
             self._expect(ids[0], mixed(self._info.hidden_state, sifted.index.fingerprints))
         own_fields = frozenset(sifted.own_fields)
         return orders.Fetched(
@@ -83,6 +79,22 @@ class Collections:
     def absent(self, query: Query, keys: list[Any]) -> list[Any]:
         """Those of the keys that the source lacks."""
         return self._page_of(replace(query, fields=(), is_results=query.in_place), keys)[1]
+
+    def _read(self, order: orders.Fetch) -> tuple[Page, list[Any], list[Id]]:
+        """Returns the page, the keys that were asked for and are gone, and `Fetched.go_on`."""
+        query = order.query
+        if order.ids is None:
+            sieve = None
+            if query.in_place and order.only_changed and query.fields is not None:
+                sieve = partial(without_unchanged, self._info, revisions=order.standing.revisions)
+            after = keys_in([order.after]) if order.after else []
+            page = self._page_after(query, after, order.limit, sieve)
+            return page, [], [] if page.is_all else [id_of(page.documents[-1]["_id"])]
+        keys = keys_in([each for each in order.ids if each not in (order.busy or ())])
+        page, missing = self._page_of(query, keys)
+        if page.is_all:
+            return page, missing, []
+        return page, [], list(map(id_of, missing))  # They may just not have fitted in the reply.
 
     def _expect(self, ids: list[Id], fingerprints: list[bytes]) -> None:
         if len(self._expected) > _MOST_EXPECTED:
@@ -104,13 +116,14 @@ class Collections:
     def _page_after(
         self, query: Query, after: list[Any], limit: int, sieve: Sieve | None = None
     ) -> Page:
-        read = partial(reading.page_after, query=query, after=after, limit=limit, sieve=sieve)
-        return self._retrying(lambda: read(self._db_for(query)))
+        return self._retrying(
+            lambda: reading.page_after(self._db_for(query), query, after, limit, sieve)
+        )
 
     def _page_of(self, query: Query, keys: list[Any]) -> tuple[Page, list[Any]]:
-        """With the keys that it lacks."""
+        """Returns the page, and those of the keys that it lacks."""
         page = self._retrying(lambda: reading.page_of(self._db_for(query), query, keys))
-        # Under a collation, the server also finds a text that differs from the key, as in its case.
+        # Counting is enough, unless keys hold text: a collation may match it in another case.
         if len(page.documents) == len(keys) and not {str, dict} & set(map(type, keys)):
             return page, []
         found = {comparable(each["_id"]) for each in page.documents}

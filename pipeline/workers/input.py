@@ -159,7 +159,7 @@ class Input(Handler):
         send, file = self.context.channel.send, Path(scratch, f"records-{input_task.id}")
         stager = staging.Stager(file, lambda block: send(Staged(input_task.id, block)))
         for name, folder, records in files:
-            stager.add(name, folder, islice(records, limit and limit - stager.count))
+            stager.add(name, folder, islice(records, limit - stager.count if limit else limit))
             if stager.count == limit:
                 break
         stager.finish()
@@ -176,6 +176,5 @@ class Input(Handler):
             index = one_by_one(records, self.info, limit, order.broken, show)
         else:
             index = index_of(records, self.info, limit)
-        return replace(
-            block, index=staging.save_index(block, index), span=ascending_span(index.keys)
-        )
+        extent = staging.save_index(block, index)
+        return replace(block, index=extent, span=ascending_span(index.keys))

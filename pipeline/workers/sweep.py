@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from pipeline.inputs import staging
@@ -30,12 +31,13 @@ class Sweeping:
             failed = {comparable(key): key for key in keys}
 
         def candidates() -> Iterator[Keys]:
-            # In place, a result goes with its document.
+            # In place and with no filter, a result can only go together with its document.
             if isinstance(records, list) or records.where or not records.in_place:
                 for keys, source in self._stored_keys():
                     swept.shares[source or b""].results += len(keys)
-                    for key in keys if failed and source in order.sources else ():
-                        failed.pop(comparable(key), None)
+                    if failed and source in order.sources:
+                        for key in keys:
+                            failed.pop(comparable(key), None)
                     yield keys, source
             rest = list(failed.values())
             for start in range(0, len(rest), MOST_RECORDS):
@@ -43,7 +45,8 @@ class Sweeping:
 
         absent: Iterator[Keys]
         if isinstance(records, Query):
-            absent = ((self._collections.absent(records, keys), of) for keys, of in candidates())
+            lacking = self._collections.absent
+            absent = ((lacking(records, keys), source) for keys, source in candidates())
         else:
             errors = (len(staging.load_index(block).errors) for block in records)
             if order.needs_every_key and (keyless := sum(errors)):
@@ -52,7 +55,8 @@ class Sweeping:
         row = order.first_row
         for gone, source in absent:
             if gone:
-                block, row = gone_block(file, row, gone), row + len(gone)
+                block = gone_block(file, row, gone)
+                row += len(gone)
                 if source is None:
                     swept.failed.append(block)
                 else:
@@ -61,19 +65,21 @@ class Sweeping:
         return Swept(dict(swept.shares), swept.failed)
 
     def _stored_keys(self) -> Iterator[Keys]:
-        database, info = self._database, self._context.info
         after: list[Any] = []
         last: dict[Any, Any] = {}  # A record's parts may span pages.
         while True:
-            page, after = database.with_retries(
-                lambda: progress.stored_keys(database.own, info, after, MOST_RECORDS)  # noqa: B023
-            )
+            read = partial(self._page_after, after)
+            page, after = self._database.with_retries(read)
             distinct = {comparable(each[0]): each for each in page}
             by_source = defaultdict(list)
             for identity, (key, source) in distinct.items():
                 if identity not in last:
                     by_source[source].append(key)
-            yield from ((keys, source) for source, keys in by_source.items())
+            for source, keys in by_source.items():
+                yield keys, source
             if not after:
                 return
             last = distinct
+
+    def _page_after(self, after: list[Any]) -> tuple[list[tuple[Any, bytes]], list[Any]]:
+        return progress.stored_keys(self._database.own, self._context.info, after, MOST_RECORDS)

@@ -14,13 +14,16 @@ def source_for(
     if records is not None:
         return IterableSource(place, request, records)
     session, is_retry = place.session, request.retry is not None
-    # A live source's failed records are read afresh, since the ledger's copies may be stale.
+    # A retry reads a collection or a folder afresh, since the ledger's copies may be stale. That
+    # works only where a record's key says which document or file it is.
     if request.input.collection:
         query = query_for(request.input, session.settings, session.info)
         if query.is_keyed_by_id:
             return Collection(place, request, query)
         if not is_retry:
             return RekeyedCollection(place, request, query)
-    elif request.input.files and not (is_retry and session.info.key not in (None, "_id", "path")):
-        return FolderSource(place, request)
+    elif request.input.files:
+        is_keyed_by_path = session.info.key in (None, "_id", "path")
+        if is_keyed_by_path or not is_retry:
+            return FolderSource(place, request)
     return OpenFailures(place, request) if is_retry else FileSource(place, request)

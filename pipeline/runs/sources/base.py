@@ -28,13 +28,13 @@ class Settled(NamedTuple):
 class RemovalJudge(Protocol):
     """What makes a run a sync's pass: it decides which results are to go."""
 
-    withheld: str  # Why some were not removed.
-    is_refused: bool  # That takes a decision of the user's.
+    withheld: str  # Why some results were not removed.
+    is_refused: bool  # Removing them needs the user's decision.
 
     def judge(
         self, source: "RecordSource", records: Query | list[Block], first_row: int
     ) -> Steps[None]:
-        """Before anything is written."""
+        """Finds the leftovers and decides on them, before anything is written."""
 
     def leftovers(self, source: "RecordSource", gap: str) -> list[Block]:
         """The keys whose results are to go. `gap` says what could not be read, if anything."""
@@ -44,15 +44,15 @@ class RecordSource:
     """Gives blocks of records, numbered from row 0, that can be read again until they are done."""
 
     is_settled = True  # Until it is, the blocks that it gives are worked on but not written.
-    records = 0  # As far as it knows.
-    is_counted = False
-    reading_seconds = 0.0  # Spent in the supervisor's own process.
+    records = 0  # How many it has found so far.
+    is_counted = False  # `records` is final.
+    reading_seconds = 0.0  # The time spent reading in the supervisor's own process.
 
-    unchanged = 0  # Of `records`: those that it has found so itself, and gives in no block.
-    expected = 0  # A guess at `records` in the end.
-    query: Query | None = None  # Of a collection.
-    waiting = 0  # Documents that are no records yet, because of `--after`.
-    needs_server = False  # To be read at all.
+    unchanged = 0  # How many of `records` it has itself found unchanged, and gives in no block.
+    expected = 0  # An estimate of the final `records`.
+    query: Query | None = None  # Only a collection has one.
+    waiting = 0  # How many documents wait for another job, because of `--after`.
+    needs_server = False  # It cannot be read without MongoDB.
     is_shared = False  # Another feed stores results of the job meanwhile.
     standing = Standing()  # The run sets it, before the first block that is to be written.
     sweeper: RemovalJudge | None = None
@@ -61,8 +61,8 @@ class RecordSource:
         self.place, self.request = place, request
 
     def blocks(self, eager: bool) -> Generator[Block | Settled | float, None, None]:
-        """Yields seconds while it waits. `eager`: blocks are welcome before it has settled."""
+        """Yields blocks, and seconds to wait. With `eager`, some may come before `Settled`."""
         raise NotImplementedError
 
     def done(self, block: Block) -> None:
-        """Each of the block's records has its outcome."""
+        """Called when each of the block's records has its outcome."""

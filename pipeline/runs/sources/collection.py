@@ -1,7 +1,7 @@
 """A collection as a source."""
 
 import os
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 
 from msgspec.structs import replace
 
@@ -39,7 +39,7 @@ def query_for(input: InputSettings, settings: Settings, info: JobInfo) -> Query:
         )
     if input.in_place and not is_results:
         raise UsageError(f"The daemon's results do not go to {database}.{input.collection}.")
-    keys = [info.key or "_id"] if not isinstance(info.key, tuple) else list(info.key)
+    keys = info.key if isinstance(info.key, tuple) else (info.key or "_id",)
     read = input.fields or info.reads
     fields = None if read is None else (*read, *keys)
     is_keyed_by_id = info.key in (None, "_id")
@@ -51,9 +51,9 @@ def query_for(input: InputSettings, settings: Settings, info: JobInfo) -> Query:
 def inspected(
     session: Session, query: Query, input: InputSettings
 ) -> Steps[tuple[Query, Inspected]]:
-    """With the query by which to read it from now on."""
+    """Checks the collection. Returns the query to read it by from now on, and what was found."""
     facts = session.info.built_in
-    # The job that it comes after may have yet to make the field.
+    # With --after, the upstream job may not have made the field yet.
     needed = facts.input_field if facts and not input.after else ""
     found = yield from session.ask(Inspect(query, needed))
     assert isinstance(found, Inspected)
@@ -61,26 +61,26 @@ def inspected(
 
 
 class Collection(RecordSource):
-    """It is read a page at a time, as there is room, and each page is deleted when it is done."""
+    """Stages a page whenever the feed has room, and deletes the page's file when it is done."""
 
     needs_server = True
 
     def __init__(self, place: Place, request: Request, query: Query) -> None:
         super().__init__(place, request)
         self.query = self._query = query
-        self._row = self._held = 0
+        self._row = 0  # The first row of the next block.
+        self._held = 0  # How many records are in blocks that are not done.
 
     def blocks(self, eager: bool) -> Generator[Block | Settled | float, None, None]:
-        (session, ledger, presence), request = self.place, self.request
+        session, ledger, presence = self.place
+        request = self.request
         self._query, found = yield from inspected(session, self._query, request.input)
         if request.retry is not None:
             from pipeline.mongo.extended_json import from_json
-            from pipeline.mongo.reading import id_of
 
-            keys = ledger.failed_keys(
-                presence.target, request.retry or None, self._query.collection
-            )
-            yield from self._those([id_of(from_json(key)) for key in keys])
+            run = request.retry or None
+            keys = ledger.failed_keys(presence.target, run, self._query.collection)
+            yield from self._by_key(map(from_json, keys))
             return
         self.expected = min(found.documents, request.limit or found.documents)
         if self.sweeper:
@@ -88,23 +88,23 @@ class Collection(RecordSource):
         after: Sequence[Id | None] = [None]
         while after and self.records != request.limit:
             size = yield from self._page_size()
-            size = min(size, request.limit - self.records) if request.limit else size
+            if request.limit:
+                size = min(size, request.limit - self.records)
             after = yield from self._fetched(after=after[0], limit=size)
         self.is_counted, self.expected = True, 0
-        while self.sweeper and self._held:
-            yield SOON
-        # Each is looked up once more, since it may have come back.
-        for block in self.sweeper.leftovers(self, "") if self.sweeper else ():
-            from pipeline.mongo.reading import id_of
-
-            yield from self._those(list(map(id_of, load_index(block).keys)))
+        if self.sweeper:
+            while self._held:
+                yield SOON
+            # Each leftover is looked up once more, since its document may have come back.
+            for block in self.sweeper.leftovers(self, ""):
+                yield from self._by_key(load_index(block).keys)
 
     def done(self, block: Block) -> None:
         os.unlink(block.records.file)
         self._held -= block.count
 
     def _page_size(self) -> Steps[int]:
-        yield from ()
+        yield from ()  # A subclass may wait here.
         return MOST_RECORDS
 
     def _ask(self, order: Fetch) -> Steps[Fetched]:
@@ -112,7 +112,10 @@ class Collection(RecordSource):
         assert isinstance(fetched, Fetched)
         return fetched
 
-    def _those(self, ids: list[Id]) -> Iterator[Block | float]:
+    def _by_key(self, keys: Iterable[object]) -> Iterator[Block | float]:
+        from pipeline.mongo.reading import id_of
+
+        ids = list(map(id_of, keys))
         while ids:
             left = yield from self._fetched(ids=ids[:MOST_RECORDS])
             ids = [*left, *ids[MOST_RECORDS:]]
@@ -120,25 +123,31 @@ class Collection(RecordSource):
     def _fetched(
         self, ids: list[Id] | None = None, after: Id | None = None, limit: int = 0
     ) -> Generator[Block | float, None, Sequence[Id]]:
-        (_, ledger, presence), request = self.place, self.request
-        only_changed = not (request.force or ledger.has_failures(presence.target))
-        file = str(presence.scratch / f"page-{self._row}")
-        fetched = yield from self._ask(
-            Fetch(
-                self._query, file, self._row, ids, after, limit, None, only_changed, self.standing
-            )
+        """Yields one page's blocks, and returns the `Fetched.go_on` that says what is left."""
+        _, ledger, presence = self.place
+        order = Fetch(
+            self._query,
+            str(presence.scratch / f"page-{self._row}"),
+            self._row,
+            ids=ids,
+            after=after,
+            limit=limit,
+            only_changed=not (self.request.force or ledger.has_failures(presence.target)),
+            standing=self.standing,
         )
+        fetched = yield from self._ask(order)
         self.unchanged += fetched.unchanged
         self.waiting += fetched.waiting
         self.records += fetched.unchanged + sum(b.count for b in fetched.blocks if not b.gone)
         for block in fetched.blocks:
-            self._row, self._held = block.rows.stop, self._held + block.count
+            self._row = block.rows.stop
+            self._held += block.count
             yield block
         return fetched.go_on
 
 
 class RekeyedCollection(StagedSource):
-    """With a key other than `_id`, only the end shows which document is the last of each."""
+    """Has a key other than `_id`, so only its end shows which document is the last of each key."""
 
     needs_server = True
 

@@ -6,7 +6,6 @@ import os
 import time
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
-from pathlib import Path
 
 from pipeline.core import log
 from pipeline.host.loop import SOON, Steps
@@ -60,8 +59,8 @@ class StagedSource(RecordSource):
             while (seconds := next(reading, None)) is not None or self._is_under_way:
                 self._identify(feed)
                 yield SOON if seconds is None else seconds
-                self._hear(feed)
-                while eager and len(early) < _EARLY_BLOCKS < len(self._found):
+                self._take_replies(feed)
+                while eager and len(self._found) > _EARLY_BLOCKS and len(early) < _EARLY_BLOCKS:
                     if not (block := self._identified.get(self._found[len(early)].first_row)):
                         break
                     early.append(block)
@@ -71,7 +70,8 @@ class StagedSource(RecordSource):
         blocks = [self._identified[block.first_row] for block in self._found]
         self.records, self.is_counted = sum(block.count for block in blocks), True
         afresh = early != blocks[: len(early)]  # The reader died, and began again.
-        rest, replaced = blocks[0 if afresh else len(early) :], []
+        rest = blocks if afresh else blocks[len(early) :]
+        replaced: list[int] = []
         if not _keys_ascend(blocks):
             begun = rest[0].first_row if rest else self.records
             answer = yield from self.place.session.ask(Deduplicate(blocks, begun))
@@ -92,7 +92,7 @@ class StagedSource(RecordSource):
         return bool(self._is_reading or self._unidentified or self._identifying)
 
     def _read(self, feed: Feed) -> Iterator[float]:
-        """Have each block go to `_add`, here or by a question."""
+        """A subclass either calls `_add` with each block, or has a worker read, with `_ask`."""
         raise NotImplementedError
 
     def _ask(self, feed: Feed, question: Staging) -> None:
@@ -100,7 +100,7 @@ class StagedSource(RecordSource):
         feed.ask(question)
 
     def _add(self, block: Block) -> None:
-        if not block.first_row:
+        if block.first_row == 0:  # A reader that died begins again, so earlier blocks are void.
             self._found, self._identified = [], {}
             self._unidentified.clear()
         self._found.append(block)
@@ -111,7 +111,7 @@ class StagedSource(RecordSource):
             self._identifying += 1
             feed.ask(Identify(self._unidentified.popleft()))
 
-    def _hear(self, feed: Feed) -> None:
+    def _take_replies(self, feed: Feed) -> None:
         for outcome in feed.take():
             match outcome:
                 case Found(block):
@@ -127,12 +127,11 @@ class StagedSource(RecordSource):
 class FileSource(StagedSource):
     def _read(self, feed: Feed) -> Steps[None]:
         scratch, started = self.place.presence.scratch, time.monotonic()
-        files = [
-            sources.copy(each, Path(scratch, f"stream-{number}"))
-            if sources.is_stream(each)
-            else each
-            for number, each in enumerate(spool.sources_of(self.place.ledger.state, self.request))
-        ]
+        files = []
+        for number, file in enumerate(spool.sources_of(self.place.ledger.state, self.request)):
+            if sources.is_stream(file):
+                file = sources.copy(file, scratch / f"stream-{number}")
+            files.append(file)
         self.reading_seconds += time.monotonic() - started
         self._ask(feed, Read(files, self.request.input, str(scratch), self.request.limit))
         yield SOON
@@ -140,12 +139,13 @@ class FileSource(StagedSource):
 
 class FolderSource(StagedSource):
     def _read(self, feed: Feed) -> Steps[None]:
-        (_, ledger, presence), request, only = self.place, self.request, None
+        _, ledger, presence = self.place
+        request, only = self.request, None
         if request.retry is not None:
             keys = ledger.failed_keys(presence.target, request.retry or None)
             only = frozenset(key for key in map(json.loads, keys) if isinstance(key, str))
-        where = request.sources[0].path, request.input, str(presence.scratch), presence.target
-        self._ask(feed, Walk(*where, request.limit, only))
+        folder, scratch = request.sources[0].path, str(presence.scratch)
+        self._ask(feed, Walk(folder, request.input, scratch, presence.target, request.limit, only))
         yield SOON
 
 
@@ -157,7 +157,7 @@ class OpenFailures(StagedSource):
 
 
 class IterableSource(StagedSource):
-    """A Python caller's, which only this process can iterate."""
+    """A Python caller's records, which only this process can iterate."""
 
     def __init__(self, place: Place, request: Request, records: Iterable[object]) -> None:
         super().__init__(place, request)
@@ -170,7 +170,8 @@ class IterableSource(StagedSource):
             for number, record in enumerate(self._records, 1)
         )
         for first in numbered:
-            started, more = time.monotonic(), itertools.islice(numbered, _RECORDS_A_TURN - 1)
+            started = time.monotonic()
+            more = itertools.islice(numbered, _RECORDS_A_TURN - 1)
             stager.add("records", os.getcwd(), itertools.chain([first], more))
             self.reading_seconds += time.monotonic() - started
             yield 0
