@@ -34,7 +34,7 @@ from pipeline.records.identity import short_digest
 
 
 def stored_revision(db: Db, info: JobInfo) -> str:
-    """That of the job's results with this model, or ""."""
+    """The revision of the job's model that its stored results were made with, or ""."""
     entry = read_entry(db, info.collection, info.name)
     recipes = filter(None, (entry.recipe, entry.earlier) if entry else ())
     model = info.built_in.model if info.built_in else ""
@@ -42,11 +42,14 @@ def stored_revision(db: Db, info: JobInfo) -> str:
 
 
 def enroll(db: Db, info: JobInfo, order: Enroll) -> Standing:
-    before, recipe = read_entry(db, info.collection, info.name), _recipe(info, order)
+    """Enters the job and its source in the catalog, before a pass."""
+    before = read_entry(db, info.collection, info.name)
+    recipe = _recipe(info, order)
     entry = copy.deepcopy(before) or JobEntry(info.name, info.collection, recipe, epoch=new_epoch())
     upstream, remarks = upstream_of(db, info, order)
     if before is None and not order.is_routine:
-        remarks += [] if order.is_empty else adopt_older_results(db, info, order.revisions)
+        if not order.is_empty:
+            remarks += adopt_older_results(db, info, order.revisions)
         if info.is_named_after_script:
             remarks.append(
                 f"The job is named {info.name!r}, after its script. A copy of the script under "
@@ -60,7 +63,8 @@ def enroll(db: Db, info: JobInfo, order: Enroll) -> Standing:
     if order.origin:
         source = entry.use_source(order.origin)
         _use_query(entry, order)
-        entry.complete &= order.is_routine
+        if not order.is_routine:
+            entry.complete = False
     save_entry(db, entry, before)
     return standing_of(entry, source, upstream, remarks)
 
@@ -69,14 +73,9 @@ def standing_of(
     entry: JobEntry, source: SourceEntry, upstream: tuple[Upstream, ...], remarks: list[str]
 ) -> Standing:
     recipe, earlier = entry.recipe, entry.earlier
-    stamp = Stamp(
-        source.digest,
-        short_digest(recipe.revision),
-        tuple(each.name for each in upstream),
-        has_other_options=bool(
-            earlier and earlier.version == recipe.version and earlier.salt != recipe.salt
-        ),
-    )
+    other_options = earlier and earlier.version == recipe.version and earlier.salt != recipe.salt
+    after = tuple(each.name for each in upstream)
+    stamp = Stamp(source.digest, short_digest(recipe.revision), after, bool(other_options))
     return Standing(
         stamp,
         entry.current_revisions(recipe.revision),
@@ -89,14 +88,17 @@ def standing_of(
 
 
 def note_judgement(db: Db, info: JobInfo, order: NoteJudgement) -> None:
-    if entry := copy.deepcopy(before := read_entry(db, info.collection, info.name)):
+    if before := read_entry(db, info.collection, info.name):
+        entry = copy.deepcopy(before)
         entry.use_judgement(order)
         save_entry(db, entry, before)
 
 
 def note_complete(db: Db, info: JobInfo) -> None:
-    entry = copy.deepcopy(before := read_entry(db, info.collection, info.name))
-    if entry and entry.recipe.salt == info.salt:  # Or else another host has taken the job over.
+    before = read_entry(db, info.collection, info.name)
+    # With another salt in the entry, another host has taken the job over.
+    if before and before.recipe.salt == info.salt:
+        entry = copy.deepcopy(before)
         entry.complete, entry.earlier = True, None
         entry.recipe.completed = entry.recipe.completed or datetime.now(UTC).replace(tzinfo=None)
         save_entry(db, entry, before)

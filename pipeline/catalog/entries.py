@@ -38,8 +38,11 @@ class Recipe(Struct):
     completed: datetime | None = None  # When a pass with this recipe first reached its end.
 
     def gives_the_same_as(self, other: "Recipe") -> bool:
-        ours, theirs = ((each.salt, each.hidden_state, each.revision) for each in (self, other))
-        return ours == theirs
+        return (
+            self.salt == other.salt
+            and self.hidden_state == other.hidden_state
+            and self.revision == other.revision
+        )
 
 
 class InPlaceReading(Struct):
@@ -55,7 +58,7 @@ class SourceEntry(Struct):
     filter: bytes
     is_filter_changed: bool = False
     results_when_refused: int | None = None
-    inherited: list[bytes] = field(default_factory=list)  # Other sources, whose results are its.
+    inherited: list[bytes] = field(default_factory=list)  # Sources whose results it took over.
     is_synced: bool = False
 
 
@@ -63,13 +66,13 @@ class JobEntry(Struct):
     name: str
     collection: str
     recipe: Recipe
-    earlier: Recipe | None = None  # The last one that was completed, until this one is.
-    unmarked_revision: str = ""  # Of the results whose marks name none.
+    earlier: Recipe | None = None  # The last completed recipe, kept until `recipe` is completed.
+    unmarked_revision: str = ""  # The revision of the results whose marks name none.
     merges: bool = False
     has_own_write: bool = False
     in_place: InPlaceReading | None = None
     sources: list[SourceEntry] = field(default_factory=list)
-    complete: bool = False  # Whether its last pass was.
+    complete: bool = False  # Whether its last pass reached its end.
     epoch: bytes = b""  # It changes whenever results go out of date with no change to a record.
 
     @property
@@ -77,7 +80,7 @@ class JobEntry(Struct):
         return f"{self.collection}.pipeline" if self.has_own_write else self.collection
 
     def current_revisions(self, revision: str) -> frozenset[bytes] | None:
-        """What a mark may say, for its result to be of that revision. None if it is unknown."""
+        """The digests that stand for this revision in marks. None if the revision is unknown."""
         if not revision:
             return None
         unmarked = [b""] if revision == self.unmarked_revision else []
@@ -87,7 +90,8 @@ class JobEntry(Struct):
         if self.recipe.gives_the_same_as(recipe):
             recipe.completed = self.recipe.completed
         else:
-            self.earlier = self.recipe if self.recipe.completed else self.earlier or self.recipe
+            if self.recipe.completed or not self.earlier:
+                self.earlier = self.recipe
             self.complete, self.epoch = False, new_epoch()
         if is_empty:
             recipe.completed = self.earlier = None
@@ -112,7 +116,8 @@ class JobEntry(Struct):
             if source.digest == order.source:
                 source.inherited, source.is_synced = sorted(order.inherited), True
                 source.results_when_refused = order.results_when_refused
-                source.is_filter_changed &= order.results_when_refused is not None
+                if order.results_when_refused is None:
+                    source.is_filter_changed = False
             else:
                 source.inherited = [x for x in source.inherited if x not in order.inherited]
 
@@ -137,7 +142,7 @@ def read_entry(db: Db, collection: str, name: str) -> JobEntry | None:
 
 
 def save_entry(db: Db, entry: JobEntry, before: JobEntry | None) -> None:
-    """It sets only what differs, which leaves another command's changes to the rest alone."""
+    """Sets only the fields that differ, so that another command's changes to the rest stay."""
     old = _document(before) if before else {}
     changes = {k: v for k, v in _document(entry).items() if k not in old or old[k] != v}
     if changes:

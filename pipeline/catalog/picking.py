@@ -14,27 +14,33 @@ from pipeline.records.identity import short_digest
 
 def spells_out_a_job(settings: Settings) -> bool:
     """`--job-name` without `--job` picks from the catalog, whatever job the config file has."""
-    flagged = {each.name for each in settings.given if each.origin == "flag"}
+    """Whether the job is to be loaded, and not picked from the catalog.
+
+    `--job-name` without `--job` picks from the catalog, whatever job the config file has.
+    """
+    flagged = _set_by_flags(settings)
     return bool(settings.job.use) and ("job.use" in flagged or "job.name" not in flagged)
 
 
 def named_by_flags(settings: Settings) -> JobSettings:
-    """The name and the collection to look for. The config file's may be those of its own job."""
-    flagged = {each.name for each in settings.given if each.origin == "flag"}
-    is_of_another = settings.job.use and "job.collection" not in flagged
-    return JobSettings(
-        name=settings.job.name, collection=None if is_of_another else settings.job.collection
-    )
+    """The name and the collection to look for in the catalog.
+
+    If the config file has a job, its collection is that job's, so only a flag's counts.
+    """
+    collection = settings.job.collection
+    if settings.job.use and "job.collection" not in _set_by_flags(settings):
+        collection = None
+    return JobSettings(name=settings.job.name, collection=collection)
 
 
 def name_in_use(db: Db, info: JobInfo, given_name: str | None) -> str:
-    """A command that only reads is not told whether the job merges, on which its name depends."""
-    merging = info.built_in.name_when_merging if info.built_in and not given_name else info.name
-    return (
-        merging
-        if merging != info.name and read_entries(db, info.collection, merging)
-        else info.name
-    )
+    """A built-in job has another name when it merges, and a command that only reads is not told
+    whether it does. So this looks for that name in the catalog."""
+    if info.built_in and not given_name:
+        merging = info.built_in.name_when_merging
+        if merging != info.name and read_entries(db, info.collection, merging):
+            return merging
+    return info.name
 
 
 def only_entry(db: Db, job: JobSettings) -> JobEntry:
@@ -58,7 +64,7 @@ def embedding_entry(db: Db, job: JobSettings) -> JobEntry:
     entries = [each for each in entries if _completed(each) != datetime.min] or entries
     newest = max(entries, key=_completed)
     elsewhere = (each for each in entries if each.collection != newest.collection)
-    if not all(_is_succeeded(each, newest) for each in elsewhere):
+    if not all(_is_replaced_by(each, newest) for each in elsewhere):
         raise UsageError(
             f"{db.name} has several collections of vectors. Choose one with:{_choices(entries)}"
         )
@@ -72,7 +78,7 @@ def usual_recipe(db: Db, entry: JobEntry) -> Recipe:
         path, revisions = mark_path(entry.name), entry.current_revisions(recipe.revision)
         query = results_of(entry.name) | {f"{path}.{MADE_WITH}": recipe.made_with}
         if revisions:
-            unmarked = [None] * (b"" in revisions)
+            unmarked = [None] if b"" in revisions else []
             query[f"{path}.{REVISION}"] = {"$in": [short_digest(recipe.revision), *unmarked]}
         return db[entry.collection].count_documents(query)
 
@@ -81,16 +87,22 @@ def usual_recipe(db: Db, entry: JobEntry) -> Recipe:
     return max(entry.recipe, entry.earlier, key=count)
 
 
+def _set_by_flags(settings: Settings) -> set[str]:
+    return {each.name for each in settings.given if each.origin == "flag"}
+
+
 def _completed(entry: JobEntry) -> datetime:
     earlier = entry.earlier.completed if entry.earlier else None
     return entry.recipe.completed or earlier or datetime.min
 
 
-def _is_succeeded(old: JobEntry, new: JobEntry) -> bool:
-    """A change of model fills a second collection from the same sources."""
-    sources = [{source.digest for source in each.sources} for each in (old, new)]
-    models = [(each.recipe.model, each.recipe.revision) for each in (old, new)]
-    return sources[0] == sources[1] and models[0] != models[1] and old.recipe.job == new.recipe.job
+def _is_replaced_by(old: JobEntry, new: JobEntry) -> bool:
+    """Whether `new` is the same job on the same sources, with another model."""
+    return (
+        old.recipe.job == new.recipe.job
+        and {each.digest for each in old.sources} == {each.digest for each in new.sources}
+        and (old.recipe.model, old.recipe.revision) != (new.recipe.model, new.recipe.revision)
+    )
 
 
 def _choices(entries: list[JobEntry]) -> str:

@@ -42,7 +42,10 @@ def adopt_older_results(db: Db, info: JobInfo, revisions: Revisions) -> list[str
 
 
 def _rename_by_field(results: Collection[Any]) -> None:
-    """Every `into` used to share the name "embed". The vector was the last field that it set."""
+    """Gives older marks the name of their `into`, as all of them used to be named "embed".
+
+    The vector's field is the last that such a mark lists.
+    """
     fields = f"{mark_path('embed')}.{MERGED_FIELDS}"
     older = {
         fields: {"$exists": True, "$ne": _USUAL_FIELD},

@@ -8,7 +8,7 @@ from pipeline.protocol.orders import Enroll, Upstream
 
 
 def upstream_of(db: Db, info: JobInfo, order: Enroll) -> tuple[tuple[Upstream, ...], list[str]]:
-    """Those that `--after` names, and those that they come after in turn; and remarks on them."""
+    """The jobs that `--after` names and those that they come after, with remarks for the user."""
     if not order.after:
         return (), []
     entries = {each.name: each for each in read_entries(db, info.collection)}
@@ -27,7 +27,9 @@ def upstream_of(db: Db, info: JobInfo, order: Enroll) -> tuple[tuple[Upstream, .
 
     visit([info.name], list(order.after))
     remarks = []
-    for name in [name for name in order.after if name not in entries]:
+    for name in order.after:
+        if name in entries:
+            continue
         unknown = f"No job named {name!r} has worked in {info.collection} yet."
         if not order.is_live:
             others = entries.keys() - {info.name}
@@ -43,10 +45,6 @@ def _upstream(name: str, entry: JobEntry | None) -> Upstream:
     if entry.in_place is None:
         return Upstream(name)
     recipe, fields = entry.recipe, entry.in_place.fields
-    return Upstream(
-        name,
-        recipe.salt,
-        recipe.hidden_state,
-        None if fields is None else tuple(fields),
-        entry.current_revisions(recipe.revision),
-    )
+    read = None if fields is None else tuple(fields)
+    revisions = entry.current_revisions(recipe.revision)
+    return Upstream(name, recipe.salt, recipe.hidden_state, read, revisions)

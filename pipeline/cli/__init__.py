@@ -65,8 +65,8 @@ def main() -> None:
         sys.exit(error.exit_status)
     except BrokenPipeError:
         os._exit(0)
-    except Exception:  # Python's own status would be 1, which says that the work was finished.
+    except Exception:  # Python would exit with 1, which here means that the work was finished.
         log.complain(traceback.format_exc())
         sys.exit(PipelineError.exit_status)
     finally:
-        gc.freeze()  # Python's last collection would scan every module, for a tenth of a second.
+        gc.freeze()  # Otherwise Python's last collection scans every module, for 0.1 s.

@@ -40,7 +40,7 @@ _FLAGS: dict[str, tuple[Any, str, str]] = {
     "engine": (str, "local|ray", "What runs the workers."),
     "set": (list[str], "SECTION.NAME=VALUE", "Any setting. Repeatable."),
 }
-# Only for the commands that read records: `--where` means something else to the others.
+# Only the commands that read records get these, as `--where` means something else to the others.
 _OF_INPUT: dict[str, tuple[Any, str, str]] = {
     "from_": (str, "NAME", "Read this collection, and no INPUT."),
     "where": (str, "JSON", "Only its documents that match this filter."),
@@ -55,13 +55,15 @@ _OF_INPUT: dict[str, tuple[Any, str, str]] = {
 def with_flags(
     shown: str = " ".join(_FLAGS), without: tuple[str, ...] = (), reads: bool = False
 ) -> Callable[[Command], Command]:
-    """Give a command the shared flags, as its `flags` parameter.
+    """Gives a command the shared flags, as its `flags` parameter.
 
-    Those that mean nothing to it are accepted but not listed, so that a script can pass one set
-    of flags to every command.
+    `shown` names the flags that its help lists. The others are still accepted, so that a script
+    can pass one set of flags to every command. `without` names those that are not accepted, and
+    `reads` adds the flags that choose records.
     """
-
-    taken = [name for name in (*(_OF_INPUT if reads else ()), *_FLAGS) if name not in without]
+    offered = _OF_INPUT | _FLAGS if reads else _FLAGS
+    taken = [name for name in offered if name not in without]
+    listed = {*shown.split(), *_OF_INPUT}
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
@@ -77,10 +79,9 @@ def with_flags(
             except EOFError as error:  # typer takes it for the user's own abort.
                 raise RuntimeError(f"Unexpected end of a stream: {error}") from error
 
-        own = [
-            each for each in inspect.signature(command).parameters.values() if each.name != "flags"
-        ]
-        shared = [_parameter(name, name not in (*shown.split(), *_OF_INPUT)) for name in taken]
+        parameters = inspect.signature(command).parameters
+        own = [each for each in parameters.values() if each.name != "flags"]
+        shared = [_parameter(name, hidden=name not in listed) for name in taken]
         wrapper.__signature__ = inspect.Signature([*own, *shared])  # type: ignore[attr-defined]
         wrapper.__annotations__ = {each.name: each.annotation for each in (*own, *shared)}
         del wrapper.__wrapped__

@@ -11,7 +11,8 @@ _logger.setLevel(_logger.level or logging.INFO)
 # The word that starts a line, and the journal's priority.
 _LEVELS = {logging.INFO: ("", 6), logging.WARNING: ("warning: ", 4), logging.ERROR: ("error: ", 3)}
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-# A password may hold spaces and @ unescaped, and a user's name @. Digits alone may be a port.
+# An unescaped password may hold spaces and @, and a user's name may hold @. Digits alone after
+# the colon may be a port.
 _URI_PASSWORD = re.compile(
     r"(?i)(mongodb(?:\+srv)?://[^:/\s]*):(?:(?!\d+\b)(?:(?!://).)*@(?:\S*@)?|\S*@)"
 )
@@ -38,7 +39,7 @@ class _ToStderr(logging.Handler):
 
 
 def to_stderr() -> None:
-    """For our own processes, whatever a job's import does to the root logger."""
+    """Logs to stderr in our own processes, whatever a job's import does to the root logger."""
     _logger.handlers, _logger.propagate = [_ToStderr()], False
 
 

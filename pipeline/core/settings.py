@@ -39,7 +39,7 @@ class JobSettings(Struct, frozen=True):
     key: str | list[str] | None = None
     merge: bool | Literal["upsert"] | None = None
     options: dict[str, Any] = field(default_factory=dict)
-    # Not a setting: the config file's folder, for `use` and each `options.NAME` that it gave.
+    # Not a setting: the config file's folder, under `use` and each `options.NAME` that it set.
     folders: dict[str, str] = field(default_factory=dict)
 
 
@@ -117,7 +117,7 @@ class Settings(Struct, frozen=True):
     daemon: DaemonSettings = field(default_factory=DaemonSettings)
     sync: SyncSettings = field(default_factory=SyncSettings)
     ray: RaySettings = field(default_factory=RaySettings)
-    given: list[Given] = field(default_factory=list)  # Not a setting: what `retry` starts from.
+    given: list[Given] = field(default_factory=list)  # Not a setting: `retry` starts from these.
 
     @property
     def results(self) -> MongoSettings:

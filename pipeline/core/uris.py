@@ -8,7 +8,7 @@ _MAY_HOLD_AT = re.compile(r"(appname|auth\w+|tls\w+|proxy\w+|readpreferencetags)
 
 
 def has_unescaped_password(uri: str) -> bool:
-    """Whether an @ follows the hosts, so that the driver would take a password's end for one."""
+    """Whether an @ follows the hosts. The driver would then take part of a password for a host."""
     if not (parts := _PARTS.fullmatch(uri)):
         return False
     options = re.split("[&;]", parts[2] or "")

@@ -27,11 +27,11 @@ class Stored(NamedTuple):
 
     whole: bool = False
     parts: tuple[int, ...] = ()
-    # In place, the fields of its document:
-    read: tuple[str, ...] = ()  # Those that had a value in the record.
-    removable: tuple[str, ...] = ()  # Those that this job alone had set.
-    nulls: tuple[str, ...] = ()  # Those that the application had left null.
-    chain: tuple[bytes, int] | None = None  # If it read other jobs' fields: see `inputs/chains.py`.
+    # Only an in-place job uses the rest.
+    read: tuple[str, ...] = ()  # The fields that had a value in the record.
+    removable: tuple[str, ...] = ()  # The fields that only this job has set.
+    nulls: tuple[str, ...] = ()  # The fields that the application had left null.
+    chain: tuple[bytes, int] | None = None  # See `inputs/chains.py`.
 
 
 class _Marshalled(Struct):
@@ -49,26 +49,20 @@ class Chunk(Struct):
     fingerprints: list[bytes]
     stored: list[Stored | None]
     values: list[Any]  # Records, then items, then results, as the stages go.
-    table: Sequence[Columns] = ()  # A result that is an int is that row of these pieces.
-    # What a consumer seldom needs, as a pickled Chunk. Meanwhile `keys` are places in that one.
+    table: Sequence[Columns] = ()  # A result that is an int is a row number in these columns.
+    # A pickled Chunk with what a consumer seldom needs. While it is set, `keys` index that chunk.
     sealed: Any = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Marshal writes small containers three times as fast as pickle, but takes arrays for bytes.
+        # marshal writes small containers three times as fast as pickle does. But it would turn an
+        # array into bytes, so it gets only built-in types.
         values: Any = self.values
         breadth = _FIELDS_WORTH_CHECKING * len(values)
         if values and type(values[0]) in (dict, tuple) and is_plain(values, _DEPTH, breadth):
             values = _Marshalled(values)
         sealed = self.sealed and pickle.PickleBuffer(self.sealed)  # It can stay in the arena.
-        return Chunk, (
-            self.rows,
-            self.keys,
-            self.fingerprints,
-            self.stored,
-            values,
-            self.table,
-            sealed,
-        )
+        columns = self.rows, self.keys, self.fingerprints, self.stored, values
+        return Chunk, (*columns, self.table, sealed)
 
     def pick(self, indices: Sequence[int]) -> "Chunk":
         columns: Any = self.rows, self.keys, self.fingerprints, self.stored, self.values
@@ -83,7 +77,7 @@ class Chunk(Struct):
         return Chunk(self.rows, list(range(len(blanks))), blanks, blanks, self.values, (), pickled)
 
     def unsealed(self) -> "Chunk":
-        """The same records, with their keys. Its values are those that were sealed."""
+        """The same records with their real keys, and with the values that were sealed."""
         inner: Chunk = pickle.loads(self.sealed)
         return inner.pick(compact(self.keys))
 

@@ -17,7 +17,7 @@ from msgspec import msgpack
 from pipeline.core.errors import BadRecord
 
 _sorted = msgpack.Encoder(order="deterministic").encode
-canonical_plain = _sorted  # `canonical` for exact built-in types. It raises where it would differ.
+canonical_plain = _sorted  # For exact built-in types: it equals `canonical`, or it raises.
 _PLAIN = (bool, float, bytes, type(None))
 _BASES: dict[type, Any] = {int: int, float: float, str: str.__str__, bytearray: bytes}
 _EXTENSION = 1

@@ -24,8 +24,8 @@ _SHORT_KEY_CHARACTERS = 64
 _INT64 = range(-(2**63), 2**63)
 _EPOCH = dt.datetime(1970, 1, 1, tzinfo=dt.UTC)
 
-# Of the job's salt and a record's canonical bytes. It is only compared with an earlier one under
-# the same key, so unlike the content hash it need not resist someone who seeks a collision.
+# It hashes the job's salt and a record's canonical bytes. It is only compared with an earlier one
+# under the same key, so unlike the content hash it need not resist a deliberate collision.
 fingerprint = xxhash.xxh3_128_digest
 
 
@@ -57,7 +57,7 @@ def key_maker(key: str | tuple[str, ...] | None) -> Callable[[dict[str, Any], by
 def keys_of(
     records: list[dict[str, Any]], encoded: list[bytes], key: str | tuple[str, ...] | None
 ) -> list[Any]:
-    """`key_maker` for many records."""
+    """The keys that `key_maker` would give, faster for many records."""
     if not isinstance(key, tuple):
         keys: list[Any] = [record.get(key or "_id") for record in records]
         if all_are(keys, int) and min(keys) in _INT64 and max(keys) in _INT64:
@@ -80,11 +80,12 @@ def stand_ins(keys: list[Any]) -> list[Hashable]:
 
 
 def mixed(more: bytes, fingerprints: list[bytes]) -> list[bytes]:
+    """The fingerprints with `more` hashed into each. Empty bytes leave them as they are."""
     return [fingerprint(more + each) for each in fingerprints] if more else fingerprints
 
 
 def short_digest(text: str) -> bytes:
-    """It is in every result, and only has to tell a job's few sources or revisions apart."""
+    """Short, since it is in every result and only tells a job's few sources or revisions apart."""
     return sha256(text.encode(errors="surrogateescape")).digest()[:6] if text else b""
 
 
@@ -98,7 +99,7 @@ def job_salt(version: Any, merge: Any, vectors: str, options: dict[str, Any]) ->
 
 
 def key_digest(key: Any) -> bytes:
-    """Equal for exactly the keys that MongoDB holds equal."""
+    """A hash that is equal for exactly the keys that MongoDB holds equal."""
     return sha256(canonical_json(comparable(key))).digest()[:DIGEST_BYTES]
 
 

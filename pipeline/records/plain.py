@@ -7,7 +7,7 @@ _BUILT_IN = {dict, list, tuple, str, int, float, bool, bytes, type(None)}
 
 
 def is_plain(values: list[Any], deepest: int, most_per_level: float = float("inf")) -> bool:
-    """Whether they hold nothing but exact built-in types, within a depth and a breadth."""
+    """Whether the values hold only exact built-in types, within limits of depth and breadth."""
     for _ in range(deepest):
         if len(values) > most_per_level or not _BUILT_IN.issuperset(map(type, values)):
             return False
