@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import math
 import re
 from collections.abc import Callable, Iterator
 from itertools import chain
@@ -43,17 +44,24 @@ class _File(NamedTuple):
     partition: str
     settings: InputSettings
     limit: int
+    memory_bytes: float
     note: Callable[[str], None]
     depth: int = 0  # How many archives it is in.
 
 
 def read_records(
-    source: Source, settings: InputSettings, limit: int, note: Callable[[str], None]
+    source: Source,
+    settings: InputSettings,
+    limit: int,
+    note: Callable[[str], None],
+    memory_bytes: float = math.inf,
 ) -> Iterator[Numbered]:
+    """`limit` is the most bytes that a record may take, and `note` takes warnings."""
+
     def note_here(text: str) -> None:
         note(f"{source.name}: {text}")
 
-    file = _File(source.name, source.partition, settings, limit, note_here)
+    file = _File(source.name, source.partition, settings, limit, memory_bytes, note_here)
     try:
         with steady(source.path) as stream:
             records = _read(stream, file)
@@ -127,7 +135,7 @@ def _read_parquet(stream: io.BufferedReader, file: _File) -> Iterator[Numbered]:
     from pipeline.inputs.parquet import read_parquet
 
     with seekable(stream) as whole:
-        yield from read_parquet(whole, file.limit, file.note)
+        yield from read_parquet(whole, file.limit, file.memory_bytes, file.note)
 
 
 def _read_text(

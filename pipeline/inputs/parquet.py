@@ -9,28 +9,48 @@ import pyarrow.parquet
 
 from pipeline.core.errors import InputError
 from pipeline.core.log import size
+from pipeline.inputs.parquet_pages import largest_page
 from pipeline.inputs.records import Broken, Numbered, Raw, too_large
 
 _BATCH_BYTES = 4 * 2**20
 _MOST_ROWS = 1024
+_MEMORY_PER_PAGE_BYTE = 6  # Decoding makes up to four copies, and other workers need room too.
 _MILLISECONDS = {"s": 1000, "ms": 1}
 
 
-def read_parquet(stream: Any, limit: int, note: Callable[[str], None]) -> Iterator[Numbered]:
+def read_parquet(
+    stream: Any, limit: int, memory_bytes: float, note: Callable[[str], None]
+) -> Iterator[Numbered]:
     try:
         file = _opened(stream)
         _refuse_joined(stream, file.metadata)
         schema = arrow.schema(field.with_type(_portable(field.type)) for field in file.schema_arrow)
         has_maps = "map<" in schema.to_string()
         index = _pandas_index(file, note)
+        texts = {at for at, each in enumerate(file.schema) if each.physical_type == "BYTE_ARRAY"}
+        undecoded = _opened(stream, metadata=file.metadata, read_dictionary=texts).reader
         row = 0
-        for group, rows in enumerate(_batch_sizes(stream, file.metadata)):
+        for group in range(file.metadata.num_row_groups):
             shape = file.metadata.row_group(group)
-            if shape.total_byte_size > max(limit, _BATCH_BYTES * shape.num_rows):
-                note(
-                    f"rows {row + 1:,} to {row + shape.num_rows:,} take "
-                    f"{size(shape.total_byte_size)}, and may need thrice that memory to decode."
+            span = f"rows {row + 1:,} to {row + shape.num_rows:,}"
+            if too_much := _page_beyond_memory(stream, shape, memory_bytes):
+                column, page = too_much
+                if shape.num_rows == 1 and page > limit:  # Only a whole row group can be skipped.
+                    row += 1
+                    yield row, Broken(too_large(limit))
+                    continue
+                raise InputError(
+                    f"{span} have a page of {size(page)} in the column {column!r}, probably for "
+                    f"one huge value. To decode it, limits.memory_bytes must be at least "
+                    f"{size(_MEMORY_PER_PAGE_BYTE * page)}, and there is {size(memory_bytes)}. "
+                    "Allow more memory, or save the file without that value."
                 )
+            if shape.total_byte_size > max(limit, _BATCH_BYTES * shape.num_rows):
+                stored = size(shape.total_byte_size)
+                note(f"{span} take {stored}, and may need four times that memory to decode.")
+            rows = _batch_rows(undecoded, texts, group)
+            if shape.total_byte_size > limit:  # The allocator may still hold a huge dictionary.
+                arrow.default_memory_pool().release_unused()
             for batch in file.iter_batches(rows, row_groups=[group], use_threads=False):
                 if not batch.schema.equals(schema):
                     batch = batch.cast(schema, safe=False)
@@ -88,30 +108,35 @@ def _pandas_index(file: Any, note: Callable[[str], None]) -> dict[str, range]:
     return {}
 
 
-def _batch_sizes(stream: Any, metadata: Any) -> Iterator[int]:
-    """For each row group. A value that many rows share is stored once, but decoded for each."""
-    columns = range(metadata.num_columns)
-    texts = {at for at in columns if metadata.schema.column(at).physical_type == "BYTE_ARRAY"}
-    undecoded = _opened(stream, metadata=metadata, read_dictionary=texts).reader
-    for group in range(metadata.num_row_groups):
-        shape = metadata.row_group(group)
-        decoded = shape.total_byte_size
-        for at in columns:
-            chunk = shape.column(at)
-            longest = max(8, metadata.schema.column(at).length or 0)
-            if at in texts:
-                longest = chunk.total_uncompressed_size
-                if "DELTA_BYTE_ARRAY" in chunk.encodings:  # Its values share their starts.
-                    longest = min(longest, 2**16)
-                elif not chunk.has_dictionary_page:
-                    longest = 0
-                elif longest * len(texts) > _BATCH_BYTES // _MOST_ROWS:
-                    few = min(32, _rows_per_batch(shape, shape.total_byte_size))
-                    batches = undecoded.iter_batches(few, [group], [at], use_threads=False)
-                    lengths = (_longest_in_dictionary(batch.column(0)) for batch in batches)
-                    longest = next(filter(None, lengths), 0)
-            decoded += longest * chunk.num_values
-        yield _rows_per_batch(shape, decoded)
+def _page_beyond_memory(stream: Any, shape: Any, memory_bytes: float) -> tuple[str, int] | None:
+    """The column and the size of a page in this row group that is too large to decode."""
+    most = memory_bytes / _MEMORY_PER_PAGE_BYTE
+    for chunk in map(shape.column, range(shape.num_columns)):
+        if chunk.total_uncompressed_size > most and (page := largest_page(stream, chunk)) > most:
+            return chunk.path_in_schema, page
+    return None
+
+
+def _batch_rows(undecoded: Any, texts: set[int], group: int) -> int:
+    """How many rows to decode at once. A value that is stored once is decoded for each row."""
+    shape, schema = undecoded.metadata.row_group(group), undecoded.metadata.schema
+    decoded = shape.total_byte_size
+    for at in range(shape.num_columns):
+        chunk = shape.column(at)
+        longest = max(8, schema.column(at).length or 0)
+        if at in texts:
+            longest = chunk.total_uncompressed_size
+            if "DELTA_BYTE_ARRAY" in chunk.encodings:  # Its values share their starts.
+                longest = min(longest, 2**16)
+            elif not chunk.has_dictionary_page:
+                longest = 0
+            elif longest * len(texts) > _BATCH_BYTES // _MOST_ROWS:
+                few = min(32, _rows_per_batch(shape, shape.total_byte_size))
+                batches = undecoded.iter_batches(few, [group], [at], use_threads=False)
+                lengths = (_longest_in_dictionary(batch.column(0)) for batch in batches)
+                longest = next(filter(None, lengths), 0)
+        decoded += longest * chunk.num_values
+    return _rows_per_batch(shape, decoded)
 
 
 def _rows_per_batch(shape: Any, decoded: int) -> int:

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from pipeline.catalog import enrolling
 from pipeline.core.errors import CannotFinish, UsageError, describe, user_traceback
 from pipeline.host.board import mark
+from pipeline.host.limits import usable_memory
 from pipeline.inputs import staging
 from pipeline.inputs.duplicates import mark_duplicates
 from pipeline.inputs.files import read_records
@@ -121,11 +122,14 @@ class Input(Handler):
         return orders.Noted()
 
     def _read(self, order: orders.Read, input_task: InputTask) -> orders.ReadThrough:
-        limit, notice = self.context.settings.limits.record_bytes, self.context.notice
-        files = (
-            (source.name, source.folder, read_records(source, order.settings, limit, notice))
-            for source in order.sources
-        )
+        limits = self.context.settings.limits
+        memory = usable_memory().value if limits.memory_bytes == "auto" else limits.memory_bytes
+
+        def records(source: orders.Source) -> Iterable[Numbered]:
+            notice = self.context.notice
+            return read_records(source, order.settings, limits.record_bytes, notice, memory)
+
+        files = ((source.name, source.folder, records(source)) for source in order.sources)
         return self._stage(files, order.scratch, input_task, order.limit)
 
     def _walk(self, order: orders.Walk, input_task: InputTask) -> orders.ReadThrough:

@@ -27,9 +27,9 @@ class Reading(NamedTuple):
     notes: list
 
 
-def raw_records(path, limit=2**26, note=print, **settings):
+def raw_records(path, limit=2**26, note=print, memory_bytes=2**32, **settings):
     for source in find_sources([path]):
-        yield from read_records(source, InputSettings(**settings), limit, note)
+        yield from read_records(source, InputSettings(**settings), limit, note, memory_bytes)
 
 
 def read_path(path, **settings):

@@ -101,3 +101,48 @@ def test_a_cell_over_the_limit_fails_alone(read):
 def test_rows_that_may_exhaust_memory_are_named_before_they_are_decoded(read):
     reading = read("a.parquet", saved({"text": ["a", "x" * 9 * 2**20]}), limit=2**20)
     assert "rows 1 to 2 take 9 MiB" in reading.notes[0]
+
+
+HUGE = {"id": [1, 2, 3], "text": ["a", "x" * 2**20, "c"]}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"use_dictionary": False, "write_batch_size": 1, "data_page_size": 1},
+        {"use_dictionary": False, "data_page_version": "2.0", "write_page_checksum": True},
+    ],
+    ids=["dictionary", "a page for each row", "version 2"],
+)
+def test_a_huge_cell_fails_alone_or_without_memory_for_it_the_file_is_refused(read, options):
+    content = saved(HUGE, **options)
+    assert read("a.parquet", content, limit=1000, memory_bytes=7 * 2**20).lines == [1, 3]
+    said = r"rows 1 to 3 have a page of 1 MiB in the column 'text'.* at least 6 MiB"
+    with pytest.raises(InputError, match=said):
+        read("a.parquet", content, limit=1000, memory_bytes=5 * 2**20)
+
+
+def test_a_huge_cell_in_a_row_group_of_its_own_is_skipped_without_being_decoded(read):
+    reading = read("a.parquet", saved(HUGE, row_group_size=1), limit=1000, memory_bytes=2**20)
+    assert reading.lines == [1, 3] and "limits.record_bytes" in reading.failures[2]
+    assert reading.notes == []
+
+
+def test_a_column_larger_than_memory_is_read_if_its_pages_are_small(read):
+    texts = [f"{number:01000}" for number in range(2000)]
+    content = saved({"text": texts}, use_dictionary=False, write_batch_size=10, data_page_size=1)
+    assert len(read("a.parquet", content, memory_bytes=2**17).records) == 2000
+
+
+def test_a_damaged_page_header_is_reported_as_damage(read):
+    content = saved({"text": HUGE["text"]})
+    with pytest.raises(InputError, match="damaged"):
+        read("a.parquet", content[:4] + b"\xff" * 8 + content[12:], memory_bytes=2**20)
+
+
+def test_a_run_refuses_a_page_beyond_its_memory_limit(project):
+    project.job("class Results(Job):\n    key = 'id'")
+    (project.folder / "a.parquet").write_bytes(saved({"id": [1, 2], "text": ["a", "x" * 2**26]}))
+    run = project.cli("run", "a.parquet", "--set", f"limits.memory_bytes={2**28}", status=2)
+    assert "a page of 64 MiB in the column 'text'" in run.stderr
