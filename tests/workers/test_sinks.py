@@ -9,6 +9,8 @@ from pipeline.mongo.documents import results_of
 from pipeline.protocol.messages import Store
 from pipeline.records.chunk import Chunk, Parts
 from pipeline.workers.sinks import sink_for
+from pipeline.workers.sinks.merge import remove_merged
+from pipeline.workers.sinks.replace import remove_documents
 
 
 @pytest.fixture
@@ -85,3 +87,13 @@ def test_replacing_many_pairs_each_with_its_key_and_refuses_only_the_faulty(proj
     assert [list(changed)[at] for at in errors] == [9]
     changed[9] = {"unique": "9", "was": "$old"}
     assert {each.pop("_id"): each for each in project.stored()} == changed
+
+
+def test_results_are_removed_by_their_jobs_name_alone(project, store):
+    store("maker", {0: {"a": 1}, 1: {"a": 1}, 2: {"a": 1}})
+    store("tagger", {1: {"tag": "x"}, 2: {"tag": "y"}}, merge=True)
+    bulk = Bulk(project.db.results, lambda call: call())
+    remove_documents(bulk, "tagger", [1])  # It merged into that document, and did not make it.
+    remove_documents(bulk, "maker", [0, 1])
+    assert remove_merged(bulk, "tagger", [2]) == {}
+    assert project.stored() == [{"_id": 1, "tag": "x"}, {"_id": 2, "a": 1}]
