@@ -6,6 +6,7 @@ import pytest
 from hypothesis import settings
 
 from pipeline.core import config
+from pipeline.host import threads
 from pipeline.models import cache
 from tests.service.manager import Manager
 from tests.support.cluster import Cluster
@@ -21,6 +22,13 @@ def model_cache(tmp_path_factory, worker_id):
     """The test processes share one, and leave the developer's own alone."""
     own = tmp_path_factory.getbasetemp()
     os.environ[cache.ROOT_VARIABLE] = str((own if worker_id == "master" else own.parent) / "models")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_thread_variables():
+    """The developer's own would win over the limits that tests expect."""
+    for name in threads.users_variables():
+        del os.environ[name]
 
 
 @pytest.fixture(scope="session")

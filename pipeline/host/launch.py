@@ -5,7 +5,7 @@ import socket
 import subprocess
 from typing import NamedTuple
 
-from pipeline.host import board, processes, syscalls
+from pipeline.host import board, processes, syscalls, threads
 
 INSIDE_WORKER = "_PIPELINE_WORKER"
 
@@ -54,17 +54,18 @@ def start_template(arena: int, gpu: str) -> Template:
     ties = Ties()
     requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     with theirs:
-        popen = spawn("pipeline.workers.template", ties, [arena, theirs.fileno()], gpu, threads=1)
+        popen = spawn("pipeline.workers.template", ties, [arena, theirs.fileno()], gpu, cores=1)
     return Template(ties, popen, requests, arena)
 
 
 def spawn(
-    module: str, ties: Ties, more: list[int], gpu: str, threads: int
+    module: str, ties: Ties, more: list[int], gpu: str, cores: int
 ) -> "subprocess.Popen[bytes]":
     descriptors = *ties.theirs, *more
-    environment = {"TF_CPP_MIN_LOG_LEVEL": "2", "TF_FORCE_GPU_ALLOW_GROWTH": "true", **os.environ}
+    environment = threads.limited_environment(cores)
+    environment.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    environment.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
     environment.pop("NOTIFY_SOCKET", None)
-    environment |= dict.fromkeys(processes.THREAD_VARIABLES, str(threads))
     environment |= {
         "CUDA_VISIBLE_DEVICES": gpu,
         "TOKENIZERS_PARALLELISM": "false",

@@ -18,6 +18,7 @@ from pipeline.core.errors import CannotFinish, UsageError
 from pipeline.core.log import amount
 from pipeline.core.settings import Settings
 from pipeline.definition.spec import JobInfo, JobSpec
+from pipeline.host import threads
 from pipeline.host.gpus import Inventory
 from pipeline.host.limits import Limit, usable_cores
 from pipeline.pools.local import LocalPool
@@ -197,7 +198,7 @@ class RayPool:
             "scheduling_strategy": "SPREAD",
             "max_concurrency": 2,
         }
-        return ray.remote(Relay).options(**options).remote(self._modules)
+        return ray.remote(Relay).options(**options).remote(self._modules, threads.users_variables())
 
     def _cores_to_reserve(self) -> float:
         if siblings := sum(worker.role.stage is Stage.PREPROCESS for worker in self._workers):

@@ -62,7 +62,8 @@ def fetched(parcel: Parcel) -> list[bytes] | None:
 class Relay:
     """It has two threads: at most one `tell` and one `listen` are under way at once."""
 
-    def __init__(self, modules: dict[str, bytes]) -> None:
+    def __init__(self, modules: dict[str, bytes], thread_variables: dict[str, str]) -> None:
+        self._thread_variables = thread_variables  # As the user set them for the command.
         self._folder = tempfile.TemporaryDirectory(prefix="pipeline-job-")
         for name, source in modules.items():
             file = Path(self._folder.name, name)
@@ -119,6 +120,9 @@ class Relay:
         return None
 
     def _start(self, role: Role) -> Unusable | None:
+        # Ray sets this variable in each actor, and its value must not pass for the user's.
+        os.environ.pop("OMP_NUM_THREADS", None)
+        os.environ.update(self._thread_variables)
         self._pool = self._pool or LocalPool(role.settings, None)
         role = replace(role, cores=min(role.cores, usable_cores().value))
         if role.spec:

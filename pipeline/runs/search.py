@@ -26,6 +26,7 @@ from pipeline.core.errors import (
 from pipeline.core.settings import JobSettings, Settings
 from pipeline.definition.loading import LoadedJob
 from pipeline.definition.spec import JobSpec, spec_from_settings
+from pipeline.host.threads import TORCH, users_count
 from pipeline.models.cpu.runtime import for_single_inputs
 from pipeline.models.revisions import revisions_of
 from pipeline.mongo.client import Db, connect
@@ -234,7 +235,7 @@ def _one_thread() -> Iterator[None]:
         yield
         return
     threads = torch.get_num_threads()
-    torch.set_num_threads(1)
+    torch.set_num_threads(users_count(TORCH) or 1)
     try:
         yield
     finally:

@@ -212,7 +212,6 @@ def test_library_threads_are_limited_in_the_pool_and_a_slow_model_gets_every_cor
                 return items
         import json
     """)
-    project.environment |= {"OMP_NUM_THREADS": "8", "OPENBLAS_NUM_THREADS": "8"}
     project.prefix = [
         "taskset",
         "--cpu-list",

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy
 
+from pipeline.host import threads
 from pipeline.host.limits import usable_cores
 from pipeline.models.card import Array
 from pipeline.models.pieces import Limits, pieces_of
@@ -69,6 +70,7 @@ class CompiledNetwork:
     ) -> None:
         """`keeping` keeps the compiled graph, which then loads in a third of the time."""
         cores = 1 if _only_one_thread.get() else usable_cores().value
+        cores = threads.users_count(threads.OPENVINO) or cores
         self._streams = cpu_lanes(cores, thread_safe=True)
         settings = arithmetic.settings | {
             "NUM_STREAMS": self._streams,

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from pipeline.definition.snapshots import snapshot
+from pipeline.host import threads
 from pipeline.workers.runtimes import faults
 
 _LEAVES = {str, int, float, bool, bytes, type(None)}
@@ -35,7 +36,7 @@ class Runtime:
     def use_threads(self, count: int) -> None:
         """Let the calling lane's library calls use this many threads."""
         if self._blas:
-            self._blas.limit(limits=count)
+            self._blas.limit(limits=threads.users_count(threads.BLAS) or count)
 
     @contextlib.contextmanager
     def lane(self) -> Iterator[None]:

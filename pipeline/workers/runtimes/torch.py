@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from pipeline.host import threads
 from pipeline.workers.runtimes import faults
 from pipeline.workers.runtimes.base import Fetch, Runtime, replace_leaves
 
@@ -67,7 +68,7 @@ class TorchRuntime(Runtime):
 
     def use_threads(self, count: int) -> None:
         super().use_threads(count)
-        torch.set_num_threads(count)
+        torch.set_num_threads(threads.users_count(threads.TORCH) or count)
 
     @contextlib.contextmanager
     def lane(self) -> Iterator[None]:
