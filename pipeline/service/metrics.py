@@ -10,6 +10,7 @@ from prometheus_client.registry import Collector
 
 from pipeline.core.errors import UsageError
 from pipeline.core.summary import COUNTS
+from pipeline.service.calls.listeners import host_and_port
 from pipeline.service.status import status_of
 from pipeline.state.folder import StateFolder
 from pipeline.state.ledger import Ledger
@@ -52,11 +53,9 @@ class Metrics(Collector):
         self._state, self.address = state, address
         registry = CollectorRegistry()
         registry.register(self)
-        host, _, port = address.rpartition(":")
+        host, port = host_and_port(address)
         try:
-            self._server, _ = start_http_server(
-                int(port), host.strip("[]") or "127.0.0.1", registry
-            )
+            self._server, _ = start_http_server(port, host, registry)
         except (OSError, OverflowError) as error:
             raise UsageError(
                 f"Cannot listen on daemon.metrics_address {address}: {error}."

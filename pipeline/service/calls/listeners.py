@@ -17,7 +17,8 @@ def listen(
 ) -> list[socket.socket]:
     listeners = [stack.enter_context(_on_tcp(address))] if address else []
     lock = stack.enter_context(contextlib.closing(Lock(state.file(state.path / "calls.lock"))))
-    path, local = state.path / SOCKET, stack.enter_context(socket.socket(socket.AF_UNIX))
+    path = state.path / SOCKET
+    local = stack.enter_context(socket.socket(socket.AF_UNIX))
     if not lock.acquire():
         log.warn(f"another service answers on {path}. For calls, give this one its own state_dir.")
         return listeners
@@ -33,11 +34,16 @@ def listen(
     return [local, *listeners]
 
 
-def _on_tcp(address: str) -> socket.socket:
+def host_and_port(address: str) -> tuple[str, int]:
+    """Splits HOST:PORT. An IPv6 host loses its brackets, and an empty one is the loopback."""
     host, _, port = address.rpartition(":")
+    return host.strip("[]") or "127.0.0.1", int(port)
+
+
+def _on_tcp(address: str) -> socket.socket:
+    host, port = host_and_port(address)
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        where = host.strip("[]") or "127.0.0.1", int(port)
-        return socket.create_server(where, family=family, backlog=_BACKLOG)
+        return socket.create_server((host, port), family=family, backlog=_BACKLOG)
     except (OSError, OverflowError) as error:
         raise UsageError(f"Cannot listen on daemon.address {address}: {error}.") from None
