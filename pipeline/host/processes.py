@@ -10,15 +10,6 @@ import struct
 import sys
 from pathlib import Path
 
-THREAD_VARIABLES = (
-    "OMP_NUM_THREADS",
-    "OPENBLAS_NUM_THREADS",
-    "MKL_NUM_THREADS",
-    "NUMEXPR_NUM_THREADS",
-    "RAYON_NUM_THREADS",
-    "TF_NUM_INTRAOP_THREADS",
-    "TF_NUM_INTEROP_THREADS",
-)
 DUMP_SIGNAL = signal.SIGRTMIN + 5  # Has a worker dump its stacks.
 REQUEST = struct.Struct("i")  # To the template: a child to reap, or 0 and descriptors to fork.
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3

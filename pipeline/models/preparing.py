@@ -1,19 +1,50 @@
 """Builds the cache's entries that need the libraries, usually as a child process."""
 
 import os
+import subprocess
 import sys
 import warnings
 from pathlib import Path
 from typing import cast
 
 from pipeline.core import log
-from pipeline.core.errors import PipelineError, describe
+from pipeline.core.errors import CannotFinish, PipelineError, describe
+from pipeline.host import processes, threads
+from pipeline.host.limits import usable_cores
 from pipeline.models import cache
-from pipeline.models.card import HubModel, Task
+from pipeline.models.card import HubModel, PreparingCrashed, Step, Task
 from pipeline.models.cpu.features import has_runtime
 
 
-def prepare(model: HubModel, step: cache.Step) -> Path:
+def open_model(name: str, folder: Path, task: Task) -> HubModel:
+    return HubModel(name, folder, task, _prepare)
+
+
+def _prepare(model: HubModel, step: Step) -> Path:
+    if "transformers" in sys.modules:
+        return _prepare_here(model, step)
+    return cache.found(model, step) or _prepare_in_a_child(model, step)
+
+
+def _prepare_in_a_child(model: HubModel, step: Step) -> Path:
+    """This spares the calling process the import of torch."""
+    environment = threads.limited_environment(usable_cores().value)
+    environment |= {cache.ROOT_VARIABLE: str(cache.root()), "CUDA_VISIBLE_DEVICES": ""}
+    command = processes.python_command(__name__, step, model.name, model.folder, model.task)
+    child = subprocess.run(
+        command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, env=environment
+    )
+    if entry := cache.found(model, step):
+        return entry
+    if child.stdout:
+        raise CannotFinish(child.stdout.decode())
+    raise PreparingCrashed(
+        f"The process that prepares the model {model.name!r} ended with status "
+        f"{child.returncode}. It may have run out of memory, or the model's files have changed."
+    )
+
+
+def _prepare_here(model: HubModel, step: Step) -> Path:
     def build(draft: Path) -> None:
         # These imports take seconds, which a process that only waits for the lock is spared.
         if step == "card":
@@ -35,17 +66,17 @@ def prepare(model: HubModel, step: cache.Step) -> Path:
 
 
 def main() -> None:
-    """An error's message goes to standard output, and nothing else does."""
+    """The child process. It writes an error's message to standard output, and nothing else."""
     step, name, folder, task = sys.argv[1:]
-    model = HubModel(name, Path(folder), cast(Task, task))
+    model = open_model(name, Path(folder), cast(Task, task))
     with open(os.dup(1), "w", encoding="utf-8") as errors:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         try:
-            prepare(model, cast(cache.Step, step))
+            _prepare_here(model, cast(Step, step))
             # With no GPU the export is needed next, and would import the libraries again.
             is_for_a_cpu = has_runtime() and not os.path.exists("/dev/nvidiactl")
             if step == "card" and is_for_a_cpu and model.card.takes_arrays:
-                prepare(model, "export")
+                _prepare_here(model, "export")
         except Exception as error:
             errors.write(describe(error))
     os._exit(0)  # Tearing the libraries down would take another second.

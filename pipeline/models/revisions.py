@@ -13,16 +13,17 @@ from pipeline.core.errors import CannotFinish
 from pipeline.models import cache
 from pipeline.models.card import HubModel, Task
 from pipeline.models.hub import cached_commit, model_folder
+from pipeline.models.preparing import open_model
 from pipeline.protocol.orders import Revisions
 
 _SIDE_FILES = "trainer_state.json", "training_args.bin", "all_results.json", "eval_results.json"
 
 
 def model_at(name: str, revision: str, pinned: str, task: Task) -> HubModel:
-    """At the `pinned` revision, or without one at the revision that the user asked for."""
+    """The model at the `pinned` revision, or if that is empty, at the user's `revision`."""
     if not os.path.isdir(name):
-        return HubModel(name, model_folder(name, pinned or revision, task), task)
-    model = HubModel(name, model_folder(name, revision, task), task)
+        return open_model(name, model_folder(name, pinned or revision, task), task)
+    model = open_model(name, model_folder(name, revision, task), task)
     if pinned and revision_of(model) != pinned:
         raise CannotFinish(
             f"The files of the model {name!r} have changed while the job was running. Start it "
@@ -32,8 +33,10 @@ def model_at(name: str, revision: str, pinned: str, task: Task) -> HubModel:
 
 
 def revisions_of(name: str, asked: str, stored: str, task: str) -> Revisions:
-    """`stored` is that of the job's results. One that cannot be found is left for a worker to
-    explain, if there is any work."""
+    """`stored` is the revision of the job's stored results.
+
+    A model that cannot be found is no error here: a worker reports it, if there is any work.
+    """
     if importlib.util.find_spec("huggingface_hub") is None:
         return Revisions()
     if os.path.isdir(name):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from pipeline.jobs.embed import Embed
-from pipeline.models import cache
+from pipeline.models import cache, preparing
 from pipeline.models.cpu import export
 from pipeline.models.library import LibraryNetwork
 from tests.jobs import tiny
@@ -120,9 +120,10 @@ def test_an_export_that_crashes_leaves_the_model_to_torch(tmp_path, monkeypatch,
     job = Embed(model=str(tmp_path))
     job._prepare()
     with monkeypatch.context() as patch:
-        patch.setattr(cache, "sys", type(sys)("without transformers"))
-        cache.sys.modules = {}
-        patch.setattr(cache.processes, "python_command", lambda *_: ["sh", "-c", "kill -SEGV $$"])
+        patch.setattr(preparing, "sys", type(sys)("without transformers"))
+        preparing.sys.modules = {}
+        crash = ["sh", "-c", "kill -SEGV $$"]
+        patch.setattr(preparing.processes, "python_command", lambda *_: crash)
         job.load_model("cpu")
     assert isinstance(job._network.choice.network, LibraryNetwork)
     assert "ended with status -11" in caplog.text

@@ -10,7 +10,7 @@ from msgspec import Struct
 from pipeline.core import log
 from pipeline.core.errors import describe, install_hint
 from pipeline.models import cache
-from pipeline.models.card import HubModel
+from pipeline.models.card import HubModel, PreparingCrashed
 from pipeline.models.cpu import int8
 from pipeline.models.cpu.features import cpu_features, has_runtime
 from pipeline.models.cpu.runtime import (
@@ -41,7 +41,7 @@ def choose_on_cpu(model: HubModel, precision: str) -> Execution:
     try:
         export = _Export(model)
         problem = export.verdict.problem
-    except cache.Crashed as error:
+    except PreparingCrashed as error:
         problem = str(error)
     if problem:
         log.warn(f"The model runs more slowly, in torch, as OpenVINO cannot take it: {problem}")
@@ -86,7 +86,7 @@ def _by_library(model: HubModel, precision: str) -> Execution:
 
 class _Export:
     def __init__(self, model: HubModel) -> None:
-        self._model, self._folder = model, cache.prepared(model, "export")
+        self._model, self._folder = model, model.prepared("export")
 
     @cached_property
     def verdict(self) -> ExportVerdict:

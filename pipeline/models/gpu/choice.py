@@ -9,7 +9,6 @@ from torch import Tensor
 
 from pipeline.core import log
 from pipeline.core.errors import describe
-from pipeline.models import cache
 from pipeline.models.card import Array, HubModel, Network
 from pipeline.models.gpu import attention
 from pipeline.models.gpu.copying import to_array
@@ -83,7 +82,7 @@ def _choice(model: HubModel, device: str, arithmetic: str, with_graphs: bool = T
 
 def _network(model: HubModel, device: str, dtype: torch.dtype, with_graphs: bool) -> Network:
     encoder = own_encoder(model, device, dtype)
-    if encoder and (cache.prepared(model, "encoder") / PASSED).exists():
+    if encoder and (model.prepared("encoder") / PASSED).exists():
         rows_of = on_graphs(encoder, dtype, model) if with_graphs else encoder
         return lambda tokens: to_array(rows_of(tokens))
     del encoder
