@@ -55,7 +55,7 @@ class Child:
 
     def examine(self, limits: LimitSettings, now: float) -> None:
         """End the process if it is frozen or stuck."""
-        if self.kill_reason or not (found := self._process and vitals(self._process)):
+        if self._lifeline < 0 or not (found := self._process and vitals(self._process)):
             return
         if self._dumping:
             error, deadline, before = self._dumping
@@ -71,6 +71,8 @@ class Child:
             self._calls = {}
             if now - self._frozen_since > _FROZEN_SECONDS:
                 self.kill("innocent", "it was stopped by a signal")
+        elif self.kill_reason:  # It is on its way out, so no limit on its calls applies.
+            return
         elif not self.ready:
             if now - self._loading_since > limits.load_seconds:
                 error = f"it was not ready within limits.load_seconds, {limits.load_seconds:g} s"

@@ -146,8 +146,10 @@ class LocalPool:
 
     def poll(self, seconds: float = 0) -> list[tuple[Handle, Event]]:
         events: list[tuple[Handle, Event]] = []
-        for descriptor, flags in self._poller.poll(seconds):
-            if (child := self._watched.get(descriptor)) is None:
+        ready = [(self._watched[each], each, flags) for each, flags in self._poller.poll(seconds)]
+        for child, descriptor, flags in ready:
+            # An earlier event may have closed the descriptor, and a new one may have its number.
+            if self._watched.get(descriptor) is not child:
                 continue
             if flags & select.EPOLLOUT:
                 child.channel.flush()

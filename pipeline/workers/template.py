@@ -19,7 +19,8 @@ from pipeline.workers.worker import Descriptors, serve, settle_in
 
 
 def main() -> None:
-    own, requests = Descriptors(*map(int, sys.argv[1:5])), socket.socket(fileno=int(sys.argv[5]))
+    own = Descriptors(*map(int, sys.argv[1:5]))
+    requests = socket.socket(fileno=int(sys.argv[5]))
     requests.set_inheritable(False)
     channel = settle_in(own)
     setproctitle("pipeline: template")
@@ -38,21 +39,27 @@ def main() -> None:
         data, descriptors, _, _ = socket.recv_fds(requests, REQUEST.size, 3)
         if not data:
             os._exit(0)
-        if not descriptors:  # The supervisor has read how this child ended.
+        if not descriptors:  # The supervisor has read this child's exit status, so reap it.
             with contextlib.suppress(ChildProcessError):
                 os.waitpid(REQUEST.unpack(data)[0], os.WNOHANG)
             continue
         child = Descriptors(descriptors[0], descriptors[1], descriptors[2], own.arena)
-        if (pid := os.fork()) == 0:
+        pid = os.fork()
+        # Both processes report the child's id, as either may be stopped or killed before it can.
+        # Until the child has done so it stays in our process group, and so ends with us.
+        _report_birth(child.channel, pid or os.getpid())
+        if pid == 0:
             for inherited in (requests, channel):
                 inherited.close()
             os.close(own.lifeline)
             serve(child, loaded)
-        # The child says this too: either of us may be frozen or killed before it can.
-        with contextlib.closing(WorkerEnd(child.channel)) as childs, contextlib.suppress(OSError):
-            childs.send(Born(pid))
-        os.close(child.lifeline)
-        os.close(child.board)
+        for descriptor in descriptors:
+            os.close(descriptor)
+
+
+def _report_birth(channel: int, pid: int) -> None:
+    with contextlib.closing(WorkerEnd(os.dup(channel))) as end, contextlib.suppress(OSError):
+        end.send(Born(pid))
 
 
 def _runtime_started() -> bool:
@@ -63,7 +70,7 @@ def _runtime_started() -> bool:
 
 
 def _shareable_descriptors() -> set[int]:
-    """Files and sockets, in which forked workers would trample on each other's position."""
+    """The open files and sockets. Forked workers would share each one's position."""
     found = set()
     for descriptor in map(int, os.listdir("/proc/self/fd")):
         with contextlib.suppress(OSError):

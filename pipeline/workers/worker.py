@@ -15,7 +15,7 @@ from pipeline.definition.randomness import reseed_libraries
 from pipeline.host import processes
 from pipeline.host.board import Board
 from pipeline.host.channel import WorkerEnd
-from pipeline.protocol.messages import Born, Leave, Ready, Role
+from pipeline.protocol.messages import Leave, Ready, Role
 from pipeline.protocol.stages import Stage
 from pipeline.workers.context import Context, Handler
 from pipeline.workers.infer import Infer
@@ -61,7 +61,6 @@ def settle_in(descriptors: Descriptors) -> WorkerEnd:
 
 def serve(descriptors: Descriptors, loaded: LoadedJob | None) -> NoReturn:
     channel = settle_in(descriptors)
-    channel.send(Born(os.getpid()))
     role: Role = channel.receive()
     setproctitle(f"pipeline: {role.stage}")
     if (

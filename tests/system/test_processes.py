@@ -42,6 +42,9 @@ def held_in(project, run, stage):
 def test_a_worker_is_replaced_alone_and_no_record_is_blamed(project, engine, number):
     project.job(HELD)
     project.records(100)
+    # When the template dies, the kernel sends its stopped children SIGHUP and SIGCONT. If they
+    # inherited an ignored SIGHUP, as under nohup, they would go on working and need no replacing.
+    project.prefix = [*project.prefix, "env", "--default-signal=HUP"]
     run = project.start_run()
     for stage in HOLDING:
         victims = [held_in(project, run, stage)]
@@ -54,6 +57,26 @@ def test_a_worker_is_replaced_alone_and_no_record_is_blamed(project, engine, num
     assert run.finish().counts == {"stored": 100}
     assert project.stored() == [{"_id": n, "id": n} for n in range(100)]
     assert len(project.notes("loads")) == 2, "only the consumer's own death may reload the model"
+
+
+@pytest.mark.parametrize("hangup", ["default", "ignore"])
+def test_a_worker_that_is_stopped_when_its_template_dies_holds_nothing_up(project, hangup):
+    project.job(HELD)
+    project.records(100)
+    project.write("release-preprocess", "")
+    project.prefix = ["env", f"--{hangup}-signal=HUP"]
+    run = project.start_run()
+    worker = held_in(project, run, "lookup")
+    template = worker.parent()
+    run.process.suspend()  # So that the template dies before the supervisor sees the worker.
+    worker.suspend()
+    run.wait_until(lambda: worker.status() == "stopped")
+    template.kill()
+    wait_until_gone([template])
+    run.process.resume()
+    for stage in HOLDING[1:]:
+        project.write(f"release-{stage}", "")
+    assert run.finish().counts == {"stored": 100}
 
 
 @pytest.mark.parametrize(
