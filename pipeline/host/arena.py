@@ -27,7 +27,8 @@ _POPULATE_WRITE = 23  # MADV_POPULATE_WRITE, which Linux has from 5.14.
 # In the top byte of a pagemap entry: 0x80 present, 0x40 swapped, 0x20 still the file's page.
 _IS_TOUCHED = bytes(bool(flags & 0xC0 and not flags & 0x20) for flags in range(256))
 
-# By descriptor and slab. Pages that nobody wrote to show the slab's next chunk without a fault.
+# Mappings kept for reuse, by descriptor and slab. Nothing has written to their pages, so they show
+# the slab's next chunk without a page fault.
 _idle: dict[tuple[int, int], "_MemoryMap"] = {}
 
 
@@ -39,7 +40,7 @@ class _MemoryMap:
         self._references_when_unused = sys.getrefcount(self.memory)
 
     def touched_pages(self) -> bytes:
-        """A zero for each page that has not been written to."""
+        """A byte for each page: 1 if it may have been written to, and otherwise 0."""
         count = _whole_pages(len(self.memory)) // mmap.PAGESIZE
         with contextlib.suppress(OSError), open("/proc/self/pagemap", "rb", buffering=0) as file:
             entries = os.pread(file.fileno(), 8 * count, 8 * (self.address // mmap.PAGESIZE))
@@ -63,8 +64,10 @@ class Opened:
         self.mappings: dict[int, _MemoryMap] = {}
         for slab, end in _ends(payload.buffers).items():
             idle = _idle.pop((descriptor, slab), None)
-            fits = idle is not None and end <= len(idle.memory)
-            self.mappings[slab] = idle if idle and fits else _MemoryMap(descriptor, slab, end)
+            if idle is not None and end <= len(idle.memory):
+                self.mappings[slab] = idle
+            else:
+                self.mappings[slab] = _MemoryMap(descriptor, slab, end)
         views = [
             memoryview(self.mappings[offset // SLAB_BYTES].memory)[offset % SLAB_BYTES :][:length]
             for offset, length in payload.buffers
@@ -72,7 +75,7 @@ class Opened:
         self.value: Any = pickle.loads(read(descriptor, *payload.pickle), buffers=views)
 
     def close(self) -> None:
-        """Afterwards the value is gone, unless it holds no arrays."""
+        """Release the mappings. `value` stays usable only if it holds no mapped array."""
         if self.mappings:
             self.value = None
         while self.mappings:
@@ -91,7 +94,7 @@ class Packer:
         self._placeholders: dict[pickle.PickleBuffer, tuple[int, int]] = {}
 
     def keep(self, array: Any) -> Any:
-        """A stand-in for an array. A large one goes into the slab now, while the cache holds it."""
+        """Copy an array now. A large one goes straight into the slab, and leaves a stand-in."""
         return self._placed(array) if _is_large_array(array) else copied(array)
 
     def put(self, value: Any) -> Payload:
@@ -110,7 +113,7 @@ class Packer:
             if view.nbytes < _SMALLEST_MAPPED:
                 return True
             offset = self._unchanged_at(view)
-            # Only whole buffers, once each: views of one array must not come out overlapping.
+            # Only a whole buffer stays in place, and only once, or views of it would overlap.
             if offset is None or offset % mmap.PAGESIZE or offset in self._passed_on:
                 offset = self._append(view)
             self._passed_on.add(offset)
@@ -119,24 +122,27 @@ class Packer:
 
     def _placed(self, array: Any) -> "_Placed":
         placeholder = pickle.PickleBuffer(bytearray(1))
-        self._placeholders[placeholder] = (
-            self._append(pickle.PickleBuffer(array).raw()),
-            array.nbytes,
-        )
+        offset = self._append(pickle.PickleBuffer(array).raw())
+        self._placeholders[placeholder] = offset, array.nbytes
         return _Placed(array, placeholder)
 
     def _append(self, view: memoryview) -> int:
         offset, self._end = self._end, self._end + _whole_pages(view.nbytes)
         slab, start = divmod(offset, SLAB_BYTES)
-        if start + view.nbytes <= _MAPPED_FOR_WRITING:  # Unlike writes, these need no turns.
+        if start + view.nbytes <= _MAPPED_FOR_WRITING:
+            # Processes take turns to call write on one file, but can fill mappings at once.
             _for_writing(self._descriptor, slab).write(view, start)
         else:
             write(self._descriptor, view, offset)
         return offset
 
     def _unchanged_at(self, buffer: memoryview) -> int | None:
-        for slab, mapping in () if buffer.readonly else self._sources.items():
-            if 0 <= (start := _address(buffer) - mapping.address) < len(mapping.memory):
+        """The buffer's offset in the arena, if it is in the source chunk and is unchanged."""
+        if buffer.readonly:
+            return None
+        for slab, mapping in self._sources.items():
+            start = _address(buffer) - mapping.address
+            if 0 <= start < len(mapping.memory):
                 if slab not in self._touched:
                     self._touched[slab] = mapping.touched_pages()
                 first, last = start // mmap.PAGESIZE, (start + buffer.nbytes - 1) // mmap.PAGESIZE
@@ -178,21 +184,19 @@ def put(descriptor: int, slab: int, value: Any) -> Payload:
 
 
 def views(descriptor: int, extents: list[tuple[int, int]]) -> list[memoryview]:
-    """They are valid for as long as their slabs are held."""
+    """A read-only view of each extent, which is valid for as long as its slab is leased."""
     flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
-    slabs = {
-        slab: memoryview(
-            mmap.mmap(descriptor, end, flags, mmap.PROT_READ, offset=slab * SLAB_BYTES)
-        )
-        for slab, end in _ends(extents).items()
-    }
+    slabs = {}
+    for slab, end in _ends(extents).items():
+        mapped = mmap.mmap(descriptor, end, flags, mmap.PROT_READ, offset=slab * SLAB_BYTES)
+        slabs[slab] = memoryview(mapped)
     return [
         slabs[offset // SLAB_BYTES][offset % SLAB_BYTES :][:length] for offset, length in extents
     ]
 
 
 def _ends(extents: Iterable[tuple[int, int]]) -> dict[int, int]:
-    """How far they reach in each slab."""
+    """Where the last of the extents ends, within each slab."""
     ends: dict[int, int] = {}
     for offset, length in extents:
         slab = offset // SLAB_BYTES
@@ -222,10 +226,11 @@ def write(descriptor: int, view: memoryview, offset: int) -> None:
 
 def read(descriptor: int, offset: int, length: int) -> bytes:
     data = os.pread(descriptor, length, offset)
-    while len(data) < length and (
-        more := os.pread(descriptor, length - len(data), offset + len(data))
-    ):
-        data += more  # One call moves at most 2 GiB.
+    while len(data) < length:  # One call reads at most 2 GiB.
+        more = os.pread(descriptor, length - len(data), offset + len(data))
+        if not more:
+            break
+        data += more
     return data
 
 

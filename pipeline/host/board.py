@@ -89,7 +89,7 @@ class Board:
         self._words[_EXCUSES] += 1
 
     def doubt(self, in_doubt: bool) -> None:
-        """Ask for no verdict on a slow call while we find out whether it is to be excused."""
+        """Keep the supervisor from ending a slow call while the worker looks for the cause."""
         self._words[_DOUBT_SINCE] = math.ceil(time.monotonic()) if in_doubt else 0
 
 
@@ -112,7 +112,10 @@ def calls(descriptor: int) -> set[tuple[int, ...]]:
 def running(
     descriptor: int, only: list[tuple[int, ...]] | None = None
 ) -> dict[int, list[int] | None]:
-    """For each task under way, the indices of the records in a hook, or None for all of them."""
+    """For each task under way, the indices of the records in a hook, or None for all of them.
+
+    `only` narrows this to some of the values that `calls` gave.
+    """
     found: dict[int, list[int]] = {}
     for slot, _, _, count, _ in only or calls(descriptor):
         for each in _words(descriptor, slot, FIRST_MARK + count)[FIRST_MARK:]:
@@ -121,5 +124,5 @@ def running(
     return {task: None if _WHOLE_TASK in indices else indices for task, indices in found.items()}
 
 
-def last_words(descriptor: int) -> str:
+def dumped_stacks(descriptor: int) -> str:
     return os.pread(descriptor, 2**16, _BOARD_BYTES).decode(errors="replace").strip()

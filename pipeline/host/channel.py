@@ -51,15 +51,18 @@ class SupervisorEnd:
 
     def send(self, message: Any) -> None:
         data = pickle.dumps(message, protocol=5)
-        short = len(data) < 2**31
-        self.unsent += _LENGTH.pack(len(data)) if short else _LONG_LENGTH.pack(-1, len(data))
+        if len(data) < 2**31:
+            self.unsent += _LENGTH.pack(len(data))
+        else:
+            self.unsent += _LONG_LENGTH.pack(-1, len(data))
         self.unsent += data
         self.flush()
 
     def flush(self) -> None:
         try:
             while self.unsent:
-                del self.unsent[: self._socket.send(self.unsent, socket.MSG_NOSIGNAL)]
+                sent = self._socket.send(self.unsent, socket.MSG_NOSIGNAL)
+                del self.unsent[:sent]
         except BlockingIOError:
             pass
         except OSError:  # The worker is gone, which its pidfd reports.

@@ -30,17 +30,17 @@ def find_gpus() -> Inventory:
         nvml.nvmlInit()
         numbered = _installed(nvml)
     except nvml.NVMLError as error:
-        alarming = not isinstance(error, nvml.NVMLError_LibraryNotFound) or any(
-            map(os.path.exists, ("/dev/nvidiactl", "/proc/driver/nvidia"))
-        )
-        reason = f"the NVIDIA driver does not answer: {error}"
-        return Inventory([], reason if alarming else "there is no NVIDIA driver", alarming)
+        has_driver = os.path.exists("/dev/nvidiactl") or os.path.exists("/proc/driver/nvidia")
+        if isinstance(error, nvml.NVMLError_LibraryNotFound) and not has_driver:
+            return Inventory([], "there is no NVIDIA driver")
+        return Inventory([], f"the NVIDIA driver does not answer: {error}", alarming=True)
     setting = os.environ.get("CUDA_VISIBLE_DEVICES")
-    gpus = visible(numbered, setting)
-    if gpus or not numbered:
-        return Inventory(gpus, "" if gpus else "the driver lists no GPU")
+    if gpus := visible(numbered, setting):
+        return Inventory(gpus)
+    if not numbered:
+        return Inventory([], "the driver lists no GPU")
     if setting is None:
-        return Inventory([], "this user may not open the GPUs; check /dev/nvidia*", True)
+        return Inventory([], "this user may not open the GPUs; check /dev/nvidia*", alarming=True)
     return Inventory([], f"CUDA_VISIBLE_DEVICES={setting!r} hides them", setting not in ("", "-1"))
 
 
@@ -53,10 +53,12 @@ def visible(numbered: Sequence[Sequence[Device]], setting: str | None) -> list[D
     for word in map(str.strip, setting.split(",")):
         if word.isdecimal():
             matches = list(numbered[int(word)]) if int(word) < len(numbered) else []
+        elif word.startswith(("GPU-", "MIG-")):
+            matches = [device for device in everything if device.uuid.startswith(word)]
+            if len(matches) > 1:
+                break
         else:
-            named = word.startswith(("GPU-", "MIG-"))
-            matches = [device for device in everything if named and device.uuid.startswith(word)]
-            matches = matches if len(matches) == 1 else []
+            break
         if not matches:
             break
         if matches[0] in chosen:
@@ -88,7 +90,7 @@ def memory(uuid: str) -> Memory | None:
 
 
 def load(uuid: str) -> float:
-    """The share of the last moment in which it computed, or 1 if it does not say, as under MIG."""
+    """The share of recent time in which the GPU computed. It is 1 if unknown, as under MIG."""
     import pynvml as nvml
 
     try:
@@ -98,7 +100,7 @@ def load(uuid: str) -> float:
 
 
 def bytes_by_process(uuid: str) -> dict[int, int | None]:
-    """In a container the ids may be the host's, or the list empty."""
+    """The GPU's memory by process id. A container may see the host's ids, or none."""
     import pynvml as nvml
 
     try:
@@ -108,7 +110,7 @@ def bytes_by_process(uuid: str) -> dict[int, int | None]:
     return {each.pid: each.usedGpuMemory for each in processes}
 
 
-@cache  # Finding it may start every other GPU in the host.
+@cache  # Looking a handle up may initialise every other GPU in the host.
 def _handle(uuid: str) -> Any:
     import pynvml as nvml
 
@@ -117,8 +119,10 @@ def _handle(uuid: str) -> Any:
 
 
 def _named(name: str | int, inventory: Inventory) -> Device:
+    if name == "cpu":
+        return CPU
     word = "0" if name == "cuda" else str(name).removeprefix("cuda:")
-    if found := [CPU] if name == "cpu" else visible([[gpu] for gpu in inventory.gpus], word):
+    if found := visible([[gpu] for gpu in inventory.gpus], word):
         return found[0]
     raise UsageError(
         f'device.use lists {name!r}. Use "cpu", a GPU\'s UUID, or "cuda:0" to '
@@ -135,7 +139,7 @@ def _installed(nvml: Any) -> list[list[Device]]:
             instances = _mig_instances(nvml, handle)
             labelled = [(f"{label} MIG {n}", each) for n, each in enumerate(instances)]
             numbered.append([_device(nvml, *each) for each in labelled or [(label, handle)]])
-        except nvml.NVMLError:  # Counted, but forbidden to us or fallen off the bus.
+        except nvml.NVMLError:  # NVML also counts a GPU that is forbidden or has failed.
             numbered.append([])
     return numbered
 

@@ -20,6 +20,7 @@ class Ties:
         self.theirs = [channel.detach(), lifeline, self.board]
 
     def handed_over(self) -> None:
+        """Close our copies of the worker's channel and lifeline. The board stays shared."""
         for descriptor in self.theirs[:2]:
             os.close(descriptor)
 

@@ -42,7 +42,9 @@ def usable_memory(root: Path = Path("/")) -> Limit:
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
     """Our cgroup and all above it: a limit may be set on any of them."""
     listing = root / "proc/self/cgroup"
-    for line in listing.read_text().splitlines() if listing.exists() else ():
+    if not listing.exists():
+        return
+    for line in listing.read_text().splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             mount = root / "sys/fs/cgroup" / (controller if controllers else "")

@@ -18,7 +18,7 @@ class Part(Protocol):
     def descriptors(self) -> Iterable[int]: ...
 
     def before_wait(self) -> float:
-        """Start what can be started. Returns the most seconds that it can do without a turn."""
+        """Start what can be started. Returns the most seconds that the loop may wait."""
 
     def after_wait(self) -> None: ...
 
@@ -48,7 +48,7 @@ class Loop:
 
 
 def beside(*several: Steps[T]) -> Steps[T]:
-    """Give each a turn, until one ends. The others are then closed."""
+    """Run the generators side by side until one of them ends, and then close the others."""
     with contextlib.ExitStack() as stack:
         for steps in several:
             stack.callback(steps.close)

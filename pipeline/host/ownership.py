@@ -1,4 +1,4 @@
-"""What root or a member of the group does in a service's folder must leave it usable."""
+"""Keeps a service's folder usable after root, or a member of its group, has worked in it."""
 
 import os
 import shutil
@@ -32,7 +32,7 @@ def as_owner_of(folder: Path) -> list[str]:
             f"Only the owner of {folder} may start its private MongoDB. Start the service, or "
             f"run this as that user: sudo -u '#{owner.st_uid}' pipeline ..."
         )
-    # It may still read our Python and our mongod, wherever root keeps them.
+    # These capabilities let the owner read our Python and our mongod, wherever root keeps them.
     reading = [f"--{kind}-caps=+dac_read_search" for kind in ("inh", "ambient")]
     return [
         setpriv,

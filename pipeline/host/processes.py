@@ -11,7 +11,8 @@ import sys
 from pathlib import Path
 
 DUMP_SIGNAL = signal.SIGRTMIN + 5  # Has a worker dump its stacks.
-REQUEST = struct.Struct("i")  # To the template: a child to reap, or 0 and descriptors to fork.
+# A request to the template is the id of a child to reap, or 0 with a new worker's descriptors.
+REQUEST = struct.Struct("i")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
@@ -57,6 +58,6 @@ def keep_freed_memory() -> None:
 
 
 def volunteer_for_memory_killer() -> None:
-    """A worker is replaced at little cost; the supervisor and MongoDB are not."""
+    """Have the kernel kill a worker first, as it is cheaper to replace than MongoDB is."""
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("500")

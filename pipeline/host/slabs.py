@@ -15,14 +15,14 @@ class Slabs:
     def __init__(self, descriptor: int, spare_limit: int) -> None:
         self.descriptor = descriptor
         self._spare_limit = spare_limit
-        # By stage, so that sizes are alike. None is the supervisor.
+        # Spare slabs are kept by stage, whose chunks are of like size. None is the supervisor.
         self._spare: dict[Stage | None, list[int]] = defaultdict(list)
         self._spare_bytes = 0
-        self._extents: list[int] = []
-        self._writers: dict[int, int] = {}
+        self._extents: list[int] = []  # How many bytes of each slab hold memory.
+        self._writers: dict[int, int] = {}  # The process that last wrote to each slab.
 
     def lease(self, stage: Stage | None, writer: int = 0) -> "Lease":
-        """A slab that the same process wrote last is still mapped there."""
+        """Prefers a slab that `writer` was the last to fill, as that process has it mapped."""
         if spare := self._spare[stage]:
             number = next((n for n in reversed(spare) if self._writers[n] == writer), spare[-1])
             spare.remove(number)

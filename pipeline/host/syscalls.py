@@ -1,4 +1,4 @@
-"""Calls that builds of Python made against an old libc lack, as conda-forge's and uv's do."""
+"""System calls that Python lacks if it was built against an old libc, as by conda-forge or uv."""
 
 import ctypes
 import os

@@ -15,7 +15,8 @@ class Vitals(NamedTuple):
 
 def vitals(process: psutil.Process) -> Vitals | None:
     with contextlib.suppress(psutil.Error), process.oneshot():
-        memory, stopped = process.memory_info(), process.status() == psutil.STATUS_STOPPED
+        memory = process.memory_info()
+        stopped = process.status() == psutil.STATUS_STOPPED
         return Vitals(stopped, sum(process.cpu_times()[:4]), memory.rss - memory.shared)
     return None
 
@@ -30,5 +31,6 @@ def wait_status(pid: int) -> int | None:
 
 def idle_seconds() -> float:
     """How long the cores that we may use have been idle, in all."""
-    ours, cores = os.sched_getaffinity(0), enumerate(psutil.cpu_times(percpu=True))
+    ours = os.sched_getaffinity(0)
+    cores = enumerate(psutil.cpu_times(percpu=True))
     return sum(times.idle + times.iowait for number, times in cores if number in ours)

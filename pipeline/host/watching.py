@@ -10,7 +10,7 @@ _LONGEST_BURST_MS = 1000
 
 
 class Watcher:
-    """It is only a hint: where the kernel cannot watch, as on NFS, the rescans still find all."""
+    """It only gives hints. Where the kernel cannot watch, as on NFS, rescans find the changes."""
 
     def __init__(
         self, paths: list[str], matters: Callable[[str, bool], bool], wake: Callable[[], None]
@@ -34,7 +34,7 @@ class Watcher:
             named = (path == each or path.startswith(f"{each}/") for each in paths)
             return any(named) and matters(path, change is watchfiles.Change.modified)
 
-        # A file's folder, since saving may put a new file in its place.
+        # For a file we watch its folder, since saving may put a new file in its place.
         folders = {each if os.path.isdir(each) else os.path.dirname(each) for each in paths}
         with contextlib.suppress(OSError, RuntimeError):
             for _ in watchfiles.watch(

@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import time
+from typing import NamedTuple
 
 import psutil
 
@@ -25,6 +26,24 @@ _DUMP_SECONDS = 0.5
 _FROM_OUTSIDE = {signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT}
 
 
+# A stack with one of these functions in it belongs to a thread that is running the job's code.
+_CALLS_A_HOOK = re.compile(r" in (_singly|call|attempt|_call|_length|set_up|_try_to_load)$", re.M)
+
+
+class EndReason(NamedTuple):
+    cause: Cause
+    error: str = ""
+    stacks: str = ""
+
+
+class _Dump(NamedTuple):
+    """A hung worker has been told to dump its stacks."""
+
+    error: str
+    deadline: float
+    text: str = ""  # What it had written at the last look.
+
+
 class Child:
     """It owns the worker's channel, lifeline and board, until `reap`. No method waits."""
 
@@ -41,12 +60,12 @@ class Child:
         self.inherited_bytes = 0
         self.footprint = Footprint(0, 0, 0)
         self.cpu_seconds = 0.0
-        self.kill_reason: tuple[Cause, str, str] | None = None  # Why we ended it, or it gave up.
-        self._hung: dict[int, list[int] | None] | None = None
-        self._dumping: tuple[str, float, str] | None = None  # The error, a deadline, the dump.
+        self.kill_reason: EndReason | None = None  # Why we ended it, or why it gave up.
+        self._hung: dict[int, list[int] | None] | None = None  # The records of the late calls.
+        self._dump: _Dump | None = None
         self._loading_since = time.monotonic()
         self._frozen_since = 0.0
-        self._calls: dict[tuple[int, ...], float] = {}
+        self._calls: dict[tuple[int, ...], float] = {}  # When each call was first seen.
 
     def attach(self, pid: int) -> None:
         with contextlib.suppress(ProcessLookupError, psutil.Error):
@@ -55,13 +74,12 @@ class Child:
 
     def examine(self, limits: LimitSettings, now: float) -> None:
         """End the process if it is frozen or stuck."""
-        if self._lifeline < 0 or not (found := self._process and vitals(self._process)):
+        if self._lifeline < 0:  # We have killed it already.
             return
-        if self._dumping:
-            error, deadline, before = self._dumping
-            self._dumping = error, deadline, (dumped := board.last_words(self._board))
-            if now > deadline or (dumped and dumped == before):
-                self.kill("hung", error, self._stacks())
+        if (found := self._vitals()) is None:
+            return
+        if self._dump:
+            self._kill_once_dumped(self._dump, now)
             return
         self._measure(found)
         self._frozen_since = (self._frozen_since or now) if found.stopped else 0.0
@@ -78,18 +96,10 @@ class Child:
                 error = f"it was not ready within limits.load_seconds, {limits.load_seconds:g} s"
                 self._dump_stacks(error, now)
         else:
-            doubt = board.in_doubt(self._board)  # Read first: an excuse comes before its end.
-            self._calls = {call: self._calls.get(call, now) for call in board.calls(self._board)}
-            # setup_db may build indexes, which is loading and not a record's call.
-            name = "load_seconds" if self.stage is Stage.INPUT else "call_seconds"
-            allowed = getattr(limits, name)
-            late = [call for call, since in self._calls.items() if now - since > allowed]
-            if late and not doubt:
-                self._hung = board.running(self._board, late)
-                self._dump_stacks(f"it did not return within limits.{name}, {allowed:g} s", now)
+            self._look_for_late_calls(limits, now)
 
-    def kill(self, cause: Cause, error: str, stack: str = "") -> None:
-        self.kill_reason = self.kill_reason or (cause, error, stack)
+    def kill(self, cause: Cause, error: str = "", stacks: str = "") -> None:
+        self.kill_reason = self.kill_reason or EndReason(cause, error, stacks)
         self.cut_lifeline()
         self._signal(signal.SIGKILL)
 
@@ -102,7 +112,7 @@ class Child:
     def reap(self) -> Died:
         """Once the process has ended: say why, and free what it held."""
         status = wait_status(self.pid) if self.pid else None
-        if status is not None:  # Unreaped, so the group is still its own.
+        if status is not None:  # It is a zombie, so no other process has its group's id yet.
             with contextlib.suppress(OSError):
                 os.killpg(self.pid, signal.SIGKILL)
         cause, error, stack = self.kill_reason or self._own_end(status)
@@ -118,55 +128,79 @@ class Child:
         self.leases.clear()
         return Died(cause, error, stack, running, alone=len(self._calls) <= 1)
 
-    def _measure(self, found: Vitals) -> None:
-        now = max(0, found.memory_bytes - self.inherited_bytes)
-        _, at_start, when_warm = self.footprint
-        self.footprint = Footprint(
-            now, at_start if self.ready else now, when_warm if self.warm else now
-        )
+    def note_ready(self) -> None:
+        if not self.ready:
+            self._measure(self._vitals())
+            self.ready = True
+
+    def note_warm(self) -> None:
+        """It has finished a task, and so has loaded whatever it loads on first use."""
+        if not self.warm:
+            self._measure(self._vitals())
+            self.warm = True
+
+    def _vitals(self) -> Vitals | None:
+        return vitals(self._process) if self._process else None
+
+    def _measure(self, found: Vitals | None) -> None:
+        if found is None:
+            return
+        used = max(0, found.memory_bytes - self.inherited_bytes)
+        at_start = self.footprint.at_start if self.ready else used
+        when_warm = self.footprint.when_warm if self.warm else used
+        self.footprint = Footprint(used, at_start, when_warm)
         self.cpu_seconds = found.cpu_seconds
 
-    def reached(self, milestone: str) -> None:
-        """Note its memory as it becomes "ready", or "warm" from its first task."""
-        if not getattr(self, milestone):
-            if found := self._process and vitals(self._process):
-                self._measure(found)
-            setattr(self, milestone, True)
+    def _look_for_late_calls(self, limits: LimitSettings, now: float) -> None:
+        # Read this before the calls, since a worker excuses a call before it ends the doubt.
+        in_doubt = board.in_doubt(self._board)
+        self._calls = {call: self._calls.get(call, now) for call in board.calls(self._board)}
+        if self.stage is Stage.INPUT:  # setup_db may build indexes, which counts as loading.
+            name, allowed = "load_seconds", limits.load_seconds
+        else:
+            name, allowed = "call_seconds", limits.call_seconds
+        late = [call for call, since in self._calls.items() if now - since > allowed]
+        if late and not in_doubt:
+            self._hung = board.running(self._board, late)
+            self._dump_stacks(f"it did not return within limits.{name}, {allowed:g} s", now)
 
-    def _own_end(self, status: int | None) -> tuple[Cause, str, str]:
+    def _own_end(self, status: int | None) -> EndReason:
+        """Why the process ended, given that we did not end it."""
         if not self.pid:
-            return "innocent", "it never started", ""
+            return EndReason("innocent", "it never started")
         stacks = self._stacks()
         if status and os.WIFSIGNALED(status) and os.WTERMSIG(status) in _FROM_OUTSIDE:
             name = signal.Signals(os.WTERMSIG(status)).name
             hint = ", perhaps by the kernel for want of memory" if name == "SIGKILL" else ""
-            return "killed", f"it was killed with {name}{hint}", ""
+            return EndReason("killed", f"it was killed with {name}{hint}")
         if status is None and not stacks:
-            return "killed", "it was killed", ""
+            return EndReason("killed", "it was killed")
         if status is not None and os.WIFEXITED(status):
-            return "crashed", f"it exited with status {os.WEXITSTATUS(status)}", stacks
+            return EndReason("crashed", f"it exited with status {os.WEXITSTATUS(status)}", stacks)
         number = os.WTERMSIG(status or signal.SIGSEGV)
         name = next((each.name for each in signal.Signals if each == number), f"signal {number}")
-        return "crashed", f"it crashed with {name} ({signal.strsignal(number)})", stacks
+        return EndReason("crashed", f"it crashed with {name} ({signal.strsignal(number)})", stacks)
 
     def _dump_stacks(self, error: str, now: float) -> None:
-        """A later `examine` kills it, once the dump has stopped growing."""
         self._signal(DUMP_SIGNAL)
-        self._dumping = error, now + _DUMP_SECONDS, ""
+        self._dump = _Dump(error, now + _DUMP_SECONDS)
+
+    def _kill_once_dumped(self, dump: _Dump, now: float) -> None:
+        text = board.dumped_stacks(self._board)
+        has_stopped_growing = bool(text) and text == dump.text
+        self._dump = dump._replace(text=text)
+        if has_stopped_growing or now > dump.deadline:
+            self.kill("hung", dump.error, self._stacks())
 
     def _stacks(self) -> str:
         """The dumped stacks, without the threads that were not in the job's code."""
-        threads = board.last_words(self._board).partition("\nExtension modules")[0].split("\n\n")
-        ours = [text for text in threads if "File" not in text or _in_hook(text)]
-        return "\n\n".join(ours if any(map(_in_hook, threads)) else threads)
+        dump = board.dumped_stacks(self._board).partition("\nExtension modules")[0]
+        threads = dump.split("\n\n")
+        if _CALLS_A_HOOK.search(dump):
+            threads = [text for text in threads if "File" not in text or _CALLS_A_HOOK.search(text)]
+        return "\n\n".join(threads)
 
     def _signal(self, number: int) -> None:
         if self.pidfd >= 0:
             with contextlib.suppress(ProcessLookupError):
                 syscalls.pidfd_send_signal(self.pidfd, number)
-
-
-def _in_hook(stack: str) -> bool:
-    return bool(
-        re.search(r" in (_singly|call|attempt|_call|_length|set_up|_try_to_load)$", stack, re.M)
-    )

@@ -40,7 +40,7 @@ from pipeline.protocol.stages import Stage
 from pipeline.records.chunk import Chunk
 
 _SHIPPED_BYTES = 64 * 2**20
-_SLIVER = 0.01  # Of a core.
+_SLIVER = 0.01  # The share of a core that the first preprocess worker reserves.
 
 
 class _Remote:
@@ -49,15 +49,15 @@ class _Remote:
     def __init__(self, actor: Any, telling: Any, role: Role) -> None:
         self.actor, self.role = actor, role
         self.outbox: list[Instruction | Role | Stop] = [role]
-        self.telling = telling  # One at a time, which keeps the messages in order.
-        self.listening: Any = None
+        self.telling = telling  # The `tell` under way. One at a time keeps the messages in order.
+        self.listening: Any = None  # The `listen` under way.
         self.tasks: set[int] = set()
         self.answered = self.stopping = False
 
 
 class RayPool:
     elastic = False
-    _open = 0  # A daemon has two while it reloads.
+    _open = 0  # How many pools are open. A daemon has two while it reloads.
 
     def __init__(self, settings: Settings, spec: JobSpec) -> None:
         self._settings = settings
@@ -83,12 +83,10 @@ class RayPool:
         gpus = [
             Device(f"GPU {n} of the cluster", f"ray-{n}") for n in range(int(total.get("GPU", 0)))
         ]
-        cores = Limit(
-            max(1, int(total.get("CPU", 0))), f"the Ray cluster's {amount(nodes, 'node')}"
-        )
-        return Resources(
-            cores, memory_limit(self._settings), Inventory(gpus, "the cluster has no GPU"), nodes
-        )
+        count = max(1, int(total.get("CPU", 0)))
+        cores = Limit(count, f"the Ray cluster's {amount(nodes, 'node')}")
+        inventory = Inventory(gpus, "the cluster has no GPU")
+        return Resources(cores, memory_limit(self._settings), inventory, nodes)
 
     def start(self, role: Role) -> Handle:
         if role.stage is Stage.INPUT:
@@ -162,7 +160,7 @@ class RayPool:
         os.close(self._woken)
 
     def _end_spare_actors(self) -> None:
-        """They still reserve their cores and GPUs."""
+        """An actor with no worker still reserves its cores and GPUs."""
         while self._spare:
             for actor, _ in self._spare.popitem()[1]:
                 ray.kill(actor)
@@ -173,12 +171,10 @@ class RayPool:
             if ray.is_initialized():
                 raise UsageError("This process already uses Ray. Call ray.shutdown() first.")
             os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-            own = {"include_dashboard": False, "num_cpus": usable_cores().value}
+            own = {} if address else {"include_dashboard": False, "num_cpus": usable_cores().value}
             try:
-                # "local", since with no address Ray would join any cluster that it finds.
-                ray.init(
-                    address or "local", logging_level=logging.ERROR, **({} if address else own)
-                )
+                # With no address at all, Ray would join any cluster that it finds.
+                ray.init(address or "local", logging_level=logging.ERROR, **own)
             except Exception as error:
                 raise CannotFinish(
                     f"Cannot reach Ray at {address or 'this host'}: {error}"
@@ -192,7 +188,7 @@ class RayPool:
     def _new_actor(self, role: Role) -> Any:
         stage, on_gpu = _kind(role)
         options = {
-            # Only the pool reserves cores, so the other stages find a place on any cluster.
+            # Only preprocess reserves cores, so the other stages find a place on any cluster.
             "num_cpus": self._cores_to_reserve() if stage is Stage.PREPROCESS else 0,
             "num_gpus": int(on_gpu),
             "scheduling_strategy": "SPREAD",
@@ -209,10 +205,8 @@ class RayPool:
 
     def _call(self, worker: _Remote) -> None:
         if worker.outbox and not worker.telling:
-            worker.telling, worker.outbox = (
-                self._future(worker.actor.tell.remote(worker.outbox)),
-                [],
-            )
+            worker.telling = self._future(worker.actor.tell.remote(worker.outbox))
+            worker.outbox = []
         worker.listening = worker.listening or self._future(worker.actor.listen.remote())
 
     def _future(self, call: Any) -> Any:
@@ -228,9 +222,11 @@ class RayPool:
         messages: list[Event] = []
         try:
             if worker.listening and worker.listening.done():
-                messages, worker.listening, worker.answered = worker.listening.result(), None, True
+                messages = worker.listening.result()
+                worker.listening, worker.answered = None, True
             if worker.telling and worker.telling.done():
-                _, worker.telling, worker.answered = worker.telling.result(), None, True
+                worker.telling.result()  # This raises if the call failed.
+                worker.telling, worker.answered = None, True
         except ray.exceptions.RayTaskError as error:
             raise CannotFinish(f"A Ray worker failed: {error}") from None
         except ray.exceptions.RayError as error:
@@ -250,7 +246,7 @@ def _lost_actor(worker: _Remote, error: Exception) -> Died:
     ray.kill(worker.actor)
     worker.answered = False
     reason = f"Ray lost its actor, or its node: {' '.join(str(error).split())[:300]}"
-    # Ray's memory monitor kills whole actors, so a record is not beyond suspicion.
+    # Ray's memory monitor kills whole actors, so a record may have been the cause.
     return Died("killed", reason, running=dict.fromkeys(worker.tasks), alone=False)
 
 
@@ -266,8 +262,10 @@ def _neighbours(spec: JobSpec) -> dict[str, bytes]:
     """The modules and packages beside the job, by their relative paths."""
     modules: dict[str, bytes] = {}
     for root in map(Path, spec.search_path[:1]):
-        packages = [marker.parent for marker in root.glob("*/__init__.py")]
-        for file in (*root.glob("*.py"), *(each for one in packages for each in one.rglob("*.py"))):
+        files = list(root.glob("*.py"))
+        for marker in root.glob("*/__init__.py"):
+            files += marker.parent.rglob("*.py")
+        for file in files:
             modules[str(file.relative_to(root))] = file.read_bytes()
     if sum(map(len, modules.values())) > _SHIPPED_BYTES:
         raise UsageError("Over 64 MiB of Python lies beside the job. Give it a folder of its own.")

@@ -16,7 +16,7 @@ from pipeline.definition.spec import JobInfo, JobSpec
 from pipeline.host import arena, launch, processes, slabs
 from pipeline.host.gpus import find_gpus
 from pipeline.policy.memory import relieve
-from pipeline.pools.child import Child
+from pipeline.pools.child import Child, EndReason
 from pipeline.pools.pool import Handle
 from pipeline.pools.resources import Resources, local_resources, memory_limit
 from pipeline.protocol.messages import (
@@ -98,17 +98,19 @@ class LocalPool:
 
     def start(self, role: Role) -> Child:
         gpu = role.device.uuid if role.device else ""
-        ties, popen, inherited_bytes = launch.Ties(), None, 0
+        ties = launch.Ties()
         if self._forkable and not gpu:
-            inherited_bytes = (self._template or self._start_template()).footprint.now
+            template = self._template or self._start_template()
             self._ask_template(0, ties.theirs)
             ties.handed_over()
+            child = Child(role.stage, ties, None)
+            child.inherited_bytes = template.footprint.now
         else:
-            threads = role.cores if role.device and not gpu else 1
+            cores = role.cores if role.device and not gpu else 1
             shared, visible = [self._slabs.descriptor], gpu or self._gpu_for_import
-            popen = launch.spawn("pipeline.workers.worker", ties, shared, visible, threads)
-        child = self._adopt(Child(role.stage, ties, popen))
-        child.inherited_bytes = inherited_bytes
+            popen = launch.spawn("pipeline.workers.worker", ties, shared, visible, cores)
+            child = Child(role.stage, ties, popen)
+        self._adopt(child)
         self.send(child, role)
         return child
 
@@ -128,11 +130,11 @@ class LocalPool:
     def stop(self, worker: Handle, gently: bool = False) -> None:
         assert isinstance(worker, Child)
         if gently and worker.ready and not worker.kill_reason:
-            worker.kill_reason = "innocent", "", ""
+            worker.kill_reason = EndReason("innocent")
             worker.channel.send(Leave())
             self._leaving[worker] = time.monotonic() + _GENTLE_SECONDS
         else:
-            worker.kill("innocent", "")
+            worker.kill("innocent")
 
     def descriptors(self) -> list[int]:
         return [self._poller.fileno()]
@@ -156,7 +158,8 @@ class LocalPool:
                 if not child.channel.unsent:
                     self._poller.modify(descriptor, select.EPOLLIN)
             self._hear(child, events, ended=descriptor == child.pidfd)
-        if (now := time.monotonic()) - self._examined_at > _EXAMINE_SECONDS:
+        now = time.monotonic()
+        if now - self._examined_at > _EXAMINE_SECONDS:
             self._examined_at = now
             self._examine(now, events)
         return events
@@ -188,20 +191,23 @@ class LocalPool:
 
     def close(self) -> None:
         self._spec = None
-        for last_round in (False, True):  # The template goes last, since it reaps the others.
-            doomed = [each for each in self._children if last_round or each is not self._template]
-            for child in doomed:
-                if child not in self._leaving:
-                    child.kill("innocent", "")
-            deadline = time.monotonic() + _GENTLE_SECONDS + 1
-            while any(each.pid and each in self._children for each in doomed):
-                if time.monotonic() > deadline:
-                    break
-                self.poll(0.05)
+        self._end([child for child in self._children if child is not self._template])
+        self._end(list(self._children))  # The template goes last, since it reaps the others.
         for child in self._children:
             child.reap()
         self._poller.close()
         self._slabs.close()
+
+    def _end(self, children: list[Child]) -> None:
+        """Kill those that are not already leaving, and wait for all of them to end."""
+        for child in children:
+            if child not in self._leaving:
+                child.kill("innocent")
+        deadline = time.monotonic() + _GENTLE_SECONDS + 1
+        while any(child.pid and child in self._children for child in children):
+            if time.monotonic() > deadline:
+                break
+            self.poll(0.05)
 
     def _start_template(self, early: launch.Template | None = None) -> Child:
         started = early or launch.start_template(self._slabs.descriptor, self._gpu_for_import)
@@ -213,7 +219,7 @@ class LocalPool:
 
     def _ask_template(self, pid: int, descriptors: list[int]) -> None:
         if self._requests:
-            with contextlib.suppress(OSError):  # The child's channel then ends, and that is seen.
+            with contextlib.suppress(OSError):  # If this fails, we see the child's channel end.
                 flags = socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL
                 socket.send_fds(self._requests, [processes.REQUEST.pack(pid)], descriptors, flags)
 
@@ -221,16 +227,17 @@ class LocalPool:
         self._children.append(child)
         self._watch(child.channel.fileno(), child)
         if child.popen:
-            self._found(child, child.popen.pid)
+            self._attach(child, child.popen.pid)
         return child
 
-    def _found(self, child: Child, pid: int) -> None:
-        if not child.pid:
-            child.attach(pid)
-            if child.pid:
-                self._watch(child.pidfd, child)
-                if child.kill_reason:
-                    child.kill(*child.kill_reason)
+    def _attach(self, child: Child, pid: int) -> None:
+        if child.pid:  # A forked worker's id is reported twice.
+            return
+        child.attach(pid)
+        if child.pid:
+            self._watch(child.pidfd, child)
+            if child.kill_reason:
+                child.kill(*child.kill_reason)
 
     def _watch(self, descriptor: int, child: Child) -> None:
         self._watched[descriptor] = child
@@ -263,30 +270,33 @@ class LocalPool:
     def _noted(
         self, child: Child, message: Event | Born | Described | Poisoned
     ) -> Event | Described | None:
-        """Take what is the pool's business from a message. Returns it if it concerns others."""
+        """Update the pool's own account from a message. Returns it if others need it too."""
         match message:
             case Born():
-                self._found(child, message.pid)
+                self._attach(child, message.pid)
                 return None
             case Poisoned():
-                child.kill_reason = "crashed", message.error, message.traceback
+                child.kill_reason = EndReason("crashed", message.error, message.traceback)
                 return None
             case Ready() | Described():
-                child.reached("ready")
+                child.note_ready()
             case Waiting() | Resumed():
                 child.waiting = isinstance(message, Waiting)
             case Answered() | Processed():
-                child.reached("warm")
+                child.note_warm()
                 lease, source = child.leases.pop(message.task)
-                if isinstance(message, Processed) and (passed := message.passed):
-                    payload = passed.parcel
-                    assert isinstance(payload, Payload)
-                    self._slabs.filled(payload)
-                    used = {offset // arena.SLAB_BYTES for offset, _ in payload.buffers}
-                    shared = (each for each in getattr(source, "leases", ()) if each.number in used)
-                    held = Held(payload, (lease, *shared))
-                    return replace(message, passed=replace(passed, parcel=held))
+                if isinstance(message, Processed) and message.passed:
+                    held = self._held(message.passed.parcel, lease, source)
+                    return replace(message, passed=replace(message.passed, parcel=held))
         return message
+
+    def _held(self, payload: Parcel, lease: slabs.Lease, source: Parcel) -> Held:
+        """A task's output also holds those of its input's slabs in which it has left arrays."""
+        assert isinstance(payload, Payload)
+        self._slabs.filled(payload)
+        used = {offset // arena.SLAB_BYTES for offset, _ in payload.buffers}
+        of_source = source.leases if isinstance(source, Held) else ()
+        return Held(payload, (lease, *(each for each in of_source if each.number in used)))
 
     def _from_template(self, child: Child, message: Event | Described) -> None:
         if isinstance(message, Died) and child is self._template:
@@ -301,9 +311,10 @@ class LocalPool:
                 self.info = self.info or message.info
                 self._forkable = message.forkable and not self._gpu_for_import
                 if not self._forkable:
-                    child.kill("innocent", "")
-            case Fatal() if not self._needs_gpu_to_import(str(message.error)):
-                raise message.error
+                    child.kill("innocent")
+            case Fatal():
+                if not self._allow_gpu_for_import(str(message.error)):
+                    raise message.error
             case Died() if not child.ready:
                 self._template_deaths += 1
                 if message.cause in ("crashed", "hung") and not self._gpu_for_import:
@@ -315,7 +326,8 @@ class LocalPool:
                 if self.info is None:
                     self._start_template()
 
-    def _needs_gpu_to_import(self, error: str) -> bool:
+    def _allow_gpu_for_import(self, error: str) -> bool:
+        """If the import failed for want of a GPU, let later ones see one. Returns whether so."""
         if self._gpu_for_import or not ("CUDA" in error or "GPU" in error):
             return False
         if gpus := find_gpus().gpus:
@@ -329,20 +341,19 @@ class LocalPool:
     def _examine(self, now: float, events: list[tuple[Handle, Event]]) -> None:
         for child, deadline in self._leaving.items():
             if now > deadline:
-                child.kill("innocent", "")
+                child.kill("innocent")
         for child in self._children:
             child.examine(self._settings.limits, now)
         workers = [each for each in self._children if each.ready and each is not self._template]
         living = [each for each in workers if not each.kill_reason]
         shared = self._slabs.used_bytes() + (self._template.footprint.now if self._template else 0)
-        chosen, action = relieve(
-            [each.footprint for each in living], shared, self._memory_limit
-        ) or (-1, "")
+        relief = relieve([each.footprint for each in living], shared, self._memory_limit)
         for number, child in enumerate(living):
-            if number == chosen and action == "kill":
+            if relief == (number, "kill"):
                 child.kill(
                     "memory",
                     f"it took {log.size(child.footprint.now)} of memory, and limits.memory_bytes "
                     f"allows all workers {log.size(self._memory_limit)}",
                 )
-            events.append((child, Usage(child.cpu_seconds, child.footprint.now, number == chosen)))
+            bloated = relief is not None and relief[0] == number
+            events.append((child, Usage(child.cpu_seconds, child.footprint.now, bloated)))

@@ -32,7 +32,7 @@ class Pool(Protocol):
     def hold(self, chunk: Chunk) -> Parcel: ...
 
     def open(self, parcel: Parcel) -> Chunk | None:
-        """A chunk that holds no arrays, or None if it is gone."""
+        """Read a chunk, which must hold no arrays. Returns None if it is gone."""
 
     def descriptors(self) -> Iterable[int]:
         """One of them is readable when `poll` has something to report."""

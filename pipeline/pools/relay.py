@@ -40,7 +40,7 @@ class Stop(Struct):
 
 
 def stored(pool: LocalPool, held: Parcel) -> Parcel:
-    """Ray copies arrays straight into its store, and hands out views of them."""
+    """Put a chunk in Ray's store. It goes as arrays, which Ray neither pickles nor copies out."""
     return ray.put([numpy.frombuffer(piece, "u1") for piece in pool.pack(held)])
 
 
@@ -72,46 +72,56 @@ class Relay:
         self._pool: LocalPool | None = None
         self._child: Child | None = None
         self._last_input: tuple[Parcel, Parcel] = None, None
-        self._is_unborn = False  # Its role had no worker, so only a Stop can bring its death.
+        self._was_unusable = False  # No worker was started, so we answer a Stop ourselves.
         self._unheard: list[Event] = []
         self._lock, self._told = threading.Lock(), os.eventfd(0)
 
     def tell(self, messages: list[Instruction | Role | Stop]) -> None:
         with self._lock:
-            self._unheard += filter(None, map(self._pass_on, messages))
+            for message in messages:
+                if event := self._pass_on(message):
+                    self._unheard.append(event)
         os.eventfd_write(self._told, 1)
 
     def listen(self) -> list[Event]:
-        """What the worker has sent, as soon as that is more than its usage."""
-        deadline, usage = time.monotonic() + _QUIET_SECONDS, list[Event]()
+        """Wait for the worker's events. A report of its usage alone does not end the wait."""
+        deadline = time.monotonic() + _QUIET_SECONDS
+        usage: list[Event] = []
         while True:
             with self._lock:
-                pool, events, self._unheard = self._pool, self._unheard, []
-                for _, event in pool.poll() if pool else ():
-                    self._child = None if isinstance(event, Died) else self._child
-                    if isinstance(event, Usage) and not event.bloated:
-                        usage = [event]
-                    elif pool:
-                        events.append(shipped(pool, event))
-                seconds = min(deadline - time.monotonic(), pool.before_wait() if pool else inf)
+                events, self._unheard = self._unheard, []
+                watched, seconds = [self._told], inf
+                if pool := self._pool:
+                    for _, event in pool.poll():
+                        if isinstance(event, Died):
+                            self._child = None
+                        if isinstance(event, Usage) and not event.bloated:
+                            usage = [event]
+                        else:
+                            events.append(shipped(pool, event))
+                    watched += pool.descriptors()
+                    seconds = pool.before_wait()
+            seconds = min(seconds, deadline - time.monotonic())
             if events or seconds <= 0:
                 return usage + events
-            watched = [self._told, *(pool.descriptors() if pool else ())]
             if self._told in connection.wait(watched, seconds):
                 os.eventfd_read(self._told)
 
     def _pass_on(self, message: Instruction | Role | Stop) -> Event | None:
         if isinstance(message, Role):
-            self._is_unborn = (unusable := self._start(message)) is not None
+            unusable = self._start(message)
+            self._was_unusable = unusable is not None
             return unusable
         if self._pool is None or self._child is None:
-            is_unborn = self._is_unborn and isinstance(message, Stop)
-            return Died("innocent", "") if is_unborn else None
+            if self._was_unusable and isinstance(message, Stop):
+                return Died("innocent", "")
+            return None
         if isinstance(message, Stop):
             self._pool.stop(self._child, message.gently)
             return None
         if isinstance(message, Task):
-            if message.parcel != self._last_input[0]:  # Slices of a block tend to follow.
+            # The slices of a block tend to come one after another, so the last chunk is kept.
+            if message.parcel != self._last_input[0]:
                 if (pieces := fetched(message.parcel)) is None:
                     return Vanished(message.id)
                 self._last_input = message.parcel, self._pool.unpack(pieces)

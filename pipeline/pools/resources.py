@@ -31,9 +31,12 @@ def memory_limit(settings: Settings) -> Limit:
 
 
 def local_resources(settings: Settings, needs_device: bool) -> Resources:
-    look = needs_device and settings.device.use != "cpu"
-    unasked = "device.use is cpu" if needs_device else "the job has no infer hook"
-    inventory = gpus.find_gpus() if look else gpus.Inventory([], unasked)
+    if not needs_device:
+        inventory = gpus.Inventory([], "the job has no infer hook")
+    elif settings.device.use == "cpu":
+        inventory = gpus.Inventory([], "device.use is cpu")
+    else:
+        inventory = gpus.find_gpus()
     return Resources(usable_cores(), memory_limit(settings), inventory)
 
 
