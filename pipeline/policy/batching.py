@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 from pipeline.policy.chunking import MOST_RECORDS
 
-# Length, time of arrival, and whatever the caller needs to find the item again.
+# An item's length, its time of arrival, its chunk, and its position in that chunk.
 Entry = tuple[int, float, Any, int]
 
 _SORTED_BATCHES = 48
 _SORTED_SECONDS = 3.0
-_REFILL_SECONDS = 0.03  # What asking for more may take on a busy host.
+_REFILL_SECONDS = 0.03  # How long a request for more items may take on a busy host.
 
 
 class Batch(NamedTuple):
@@ -36,7 +36,7 @@ class Window:
         self._sorted: list[Entry] = []  # Longest first.
         self._taken = 0
         self._carried_until = -1.0
-        self.keeps_chunks_apart = False  # Where they are about as large as a batch.
+        self.keeps_chunks_apart = False  # End a batch with its chunk, if that is nearly as large.
 
     def __len__(self) -> int:
         return len(self._arrived) + len(self._sorted) - self._taken
@@ -80,6 +80,7 @@ class Window:
 
     def _refill(self, count: int) -> None:
         carried = self._sorted[self._taken :]
+        # This calls popleft that many times, with no Python step for each item.
         fresh = list(starmap(self._arrived.popleft, repeat((), min(count, len(self._arrived)))))
         self._carried_until = fresh[0][1]
         self._sorted = sorted(carried + fresh, key=itemgetter(0), reverse=True)
@@ -100,6 +101,6 @@ def sorting_span(batch_items: float, items_per_second: float, mixed_lengths: boo
 
 def items_to_hold(batch_items: float, span: int, lanes: int, items_per_second: float) -> int:
     """How many items to hold: the generation being cut, the next one, and a batch a lane."""
-    # The rate is the model's alone. A trivial one's is far more than a consumer can hand over.
+    # The rate is that of the model alone. For a trivial model it is far too high, hence the cap.
     refill = min(_REFILL_SECONDS * items_per_second, 2 * MOST_RECORDS)
     return round(max(2 * span + (lanes + 1) * batch_items, refill))

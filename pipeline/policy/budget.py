@@ -13,7 +13,7 @@ _MOST_CPU_LANES = 64
 _HEADROOM = 0.96
 _FIRST_PATIENCE_SECONDS = 2.0
 _LONGEST_PATIENCE_SECONDS = 16.0
-_LONGEST_CALM_SECONDS = 0.05  # For one batch: the slower they are, the more an overflow wastes.
+_LONGEST_CALM_SECONDS = 0.05  # The most that one batch adds, as slow ones overflow at more cost.
 
 # Quick batches grow unless that is worse, as each costs the host time that is not measured here.
 # Slow ones shrink unless that is worse, as they hold memory and make the end of a run uneven.
@@ -27,9 +27,9 @@ _STREAMS = ClimbRules(to_grow=1.025, to_shrink=1.02, most_turns=8)
 class Budget(Struct, frozen=True):
     climb: Climb
     overflow: int = UNLIMITED  # The smallest padded cost that ran out of memory.
-    fits: int = 0  # The largest below it that did not.
-    calm: float = 0.0  # Seconds of work since then.
-    patience: float = _FIRST_PATIENCE_SECONDS  # The calm after which the overflow is doubted.
+    fits: int = 0  # The largest padded cost below that which did fit.
+    calm: float = 0.0  # Seconds of work since the overflow.
+    patience: float = _FIRST_PATIENCE_SECONDS  # After this much calm, that cost is tried again.
 
 
 def first_batch_items(free_bytes: int) -> int:
@@ -46,7 +46,7 @@ def after_batch(
     if padded >= budget.overflow:  # There is more room than there was.
         budget = Budget(budget.climb, fits=padded)
     doubted = budget.overflow < UNLIMITED and budget.calm > budget.patience
-    terms = _terms(budget, seconds, on_gpu)
+    rules = _rules(budget, seconds, on_gpu)
 
     def neighbour(best: int, upward: bool) -> int:
         if not upward:
@@ -54,20 +54,20 @@ def after_batch(
         short_of_overflow = budget.overflow * 5 // 4 if doubted else (best + budget.overflow) // 2
         larger = min(2 * best, ceiling, short_of_overflow)
         # A slow batch that overflows wastes more than a small step could gain.
-        worthwhile = 1.2 if terms in (_SLOW, _VERY_SLOW) else 1.03
+        worthwhile = 1.2 if rules in (_SLOW, _VERY_SLOW) else 1.03
         return larger if larger > worthwhile * best else best
 
     climb = budget.climb
-    if terms is _VERY_SLOW and climb.bold and not climb.trial:
-        climb = replace(climb, upward=False)  # The cheaper probe, and the likelier.
+    if rules is _VERY_SLOW and climb.bold and not climb.trial:
+        climb = replace(climb, upward=False)  # A smaller batch is cheaper to try, and likelier.
     if doubted and not climb.trial and neighbour(climb.best, True) >= budget.overflow:
         climb = replace(climb, upward=True, rest=0.0)
         budget = replace(budget, calm=0.0, patience=min(_LONGEST_PATIENCE_SECONDS, 2 * calm))
-    climb = observe(climb, asked, real, seconds, neighbour, terms)
+    climb = observe(climb, asked, real, seconds, neighbour, rules)
     return replace(budget, climb=capped(climb, ceiling))
 
 
-def _terms(budget: Budget, seconds: float, on_gpu: bool) -> ClimbRules:
+def _rules(budget: Budget, seconds: float, on_gpu: bool) -> ClimbRules:
     climb = budget.climb
     smaller = climb.of_best if climb.upward else climb.of_trial
     seconds = smaller.seconds / smaller.turns if smaller.turns else seconds
@@ -76,13 +76,15 @@ def _terms(budget: Budget, seconds: float, on_gpu: bool) -> ClimbRules:
         quick = slow = 0.2
     if seconds > 1:
         return _VERY_SLOW
-    return _QUICK if seconds < quick else _SLOW if seconds >= slow else _EVEN
+    if seconds >= slow:
+        return _SLOW
+    return _QUICK if seconds < quick else _EVEN
 
 
 def after_overflow(budget: Budget, padded: int) -> Budget:
     """Account for a batch that ran out of memory."""
     fits = budget.fits
-    if fits >= padded:  # The device has less room than it had: a little less, or much less.
+    if fits >= padded:  # This cost used to fit, so the device has less room than it had.
         fits = int(0.95 * padded) if budget.calm and padded > 0.9 * fits else 0
     climb = moved(budget.climb, min(budget.climb.best, max(fits, padded // 2)))
     if climb.best == budget.climb.best and padded >= budget.overflow:  # Nothing has changed.
@@ -104,7 +106,7 @@ def reason(budget: Budget, ceiling: int) -> str:
 
 
 def shared_out(budget: Budget, lanes_before: int, lanes: int) -> Budget:
-    """The same memory, for another number of streams."""
+    """The budget at which another number of streams would use the same memory."""
     climb = moved(budget.climb, budget.climb.best * lanes_before // lanes)
     if budget.overflow == UNLIMITED:
         return Budget(climb)
@@ -134,7 +136,7 @@ def after_period(streams: Climb, count: int, work: float, seconds: float, most: 
 
 
 def cpu_lanes(cores: int, thread_safe: bool) -> int:
-    """Narrow lanes beat one wide call, where the job allows them. All are equally wide."""
+    """Many lanes of few threads each beat one call on all cores, if the job is thread-safe."""
     if not thread_safe:
         return 1
     if cores <= _MOST_CPU_LANES:

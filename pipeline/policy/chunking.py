@@ -46,7 +46,7 @@ def chunk_records(costs: Mapping[Stage, Cost], left: int, workers: int, call_sec
     size = min(MOST_RECORDS, 8 * first.largest, share)
     for stage, cost in costs.items():
         if not cost.records:
-            # A model may take long to load, and it re-batches anyway.
+            # Chunks stay small until a stage is measured. infer cuts its own batches anyway.
             size = min(size, _UNMEASURED_RECORDS * (8 if stage is Stage.INFER else 1))
             continue
         seconds = TRAITS[stage].target_seconds

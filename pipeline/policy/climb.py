@@ -13,8 +13,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 _LONGEST_TURN_SECONDS = 0.5  # A slower turn counts as this much, so that a rest spans several.
-_CERTAINTY = 2.5  # Standard errors at the first turn, falling to none at the last.
-_CERTAINTY_UPHILL = 1.25  # On top, one way only, so that noise cannot swing a size to and fro.
+# A trial must lead by this many standard errors at its first turn, falling to none at its last.
+_CERTAINTY = 2.5
+_CERTAINTY_UPHILL = 1.25  # It is added in one direction, so that noise cannot swing a size about.
 _CLEAR_GAIN = 0.15
 _GAIN_PER_TURNABOUT = 0.025
 _FIRST_REST_SECONDS = 0.1
@@ -23,11 +24,14 @@ _REST_PER_SECOND_LOST = 60
 
 
 class ClimbRules(NamedTuple):
-    """What a trial must gain. The way that asks for more also asks for more certainty."""
+    """The factors by which a larger and a smaller size must be faster, to be adopted.
+
+    The direction with the higher factor is "uphill", and also needs more certainty.
+    """
 
     to_grow: float
     to_shrink: float
-    most_turns: int = 24  # Each. A close call costs little, as both sizes are about as fast.
+    most_turns: int = 24  # For each size. A long trial costs little, as both are about as fast.
 
 
 class Measurements(Struct, frozen=True):
@@ -55,16 +59,16 @@ class Measurements(Struct, frozen=True):
 
 class Climb(Struct, frozen=True):
     best: int
-    trial: int = 0  # 0 while resting.
+    trial: int = 0  # The size on trial, or 0 between trials.
     of_best: Measurements = Measurements()
     of_trial: Measurements = Measurements()
     upward: bool = True
     rest: float = 0.0  # Seconds of work until the next trial.
     next_rest: float = _FIRST_REST_SECONDS
     bold: bool = True  # Until it first meets a close call, a large gain is taken on trust.
-    rose: bool = True  # The way that the best size last moved.
-    turnabouts: float = 0.0  # The recent ones. Each makes the next one harder.
-    variance: float = 0.08**2  # Of one turn, as the last trial found it.
+    rose: bool = True  # Whether the best size last moved upward.
+    turnabouts: float = 0.0  # Recent changes of direction. Each makes the next one harder.
+    variance: float = 0.08**2  # The variance of one turn, as the last trial found it.
 
     @property
     def size(self) -> int:
@@ -78,7 +82,7 @@ def observe(
     work: float,
     seconds: float,
     neighbour: Callable[[int, bool], int],
-    terms: ClimbRules,
+    rules: ClimbRules,
 ) -> Climb:
     """Account for one turn at `size`. `neighbour(best, upward)` gives the size to try next."""
     if not climb.trial:
@@ -100,15 +104,18 @@ def observe(
     variance = (2 * climb.variance + best.scatter + tried.scatter) / (best.turns + tried.turns)
     error = math.sqrt(variance * (1 / best.turns + 1 / tried.turns))
     gain = tried.mean - best.mean
-    needed = terms.to_grow if climb.upward else terms.to_shrink
-    uphill = needed > min(terms.to_grow, terms.to_shrink)
+    needed = rules.to_grow if climb.upward else rules.to_shrink
+    uphill = needed > min(rules.to_grow, rules.to_shrink)
     turnabout = climb.upward != climb.rose
-    lead = gain - math.log(needed) - turnabout * climb.turnabouts * _GAIN_PER_TURNABOUT
-    doubt = error * _CERTAINTY * max(0.0, 1 - turns / terms.most_turns)
+    lead = gain - math.log(needed)
+    if turnabout:
+        lead -= climb.turnabouts * _GAIN_PER_TURNABOUT
+    doubt = error * _CERTAINTY * max(0.0, 1 - turns / rules.most_turns)
     if climb.bold and climb.upward and gain > _CLEAR_GAIN:
         trial = neighbour(climb.trial, True)
         return Climb(climb.trial, trial if trial != climb.trial else 0, variance=climb.variance)
-    if lead > doubt + uphill * error * _CERTAINTY_UPHILL and (climb.upward or turns > 1):
+    lead_to_win = doubt + error * _CERTAINTY_UPHILL if uphill else doubt
+    if lead > lead_to_win and (climb.upward or turns > 1):
         trial = neighbour(climb.trial, climb.upward)
         trial = trial if trial != climb.trial else 0
         won = Climb(climb.trial, trial, bold=False, variance=variance)
@@ -117,7 +124,7 @@ def observe(
             return won
         turnabouts = min(3, climb.turnabouts + turnabout)
         return replace(won, turnabouts=turnabouts, next_rest=climb.next_rest)
-    if turns >= terms.most_turns or (lead < -doubt and (turns > 1 or not climb.upward)):
+    if turns >= rules.most_turns or (lead < -doubt and (turns > 1 or not climb.upward)):
         lost = tried.seconds * (1 - math.exp(min(0.0, gain)))
         return replace(
             without_trial(climb),

@@ -13,7 +13,7 @@ class Footprint(NamedTuple):
 def relieve(
     workers: Sequence[Footprint], other_bytes: int, limit: int
 ) -> tuple[int, Literal["recycle", "kill"]] | None:
-    """The worker to replace, gently if there is still time."""
+    """The index of the worker to replace, if any. To recycle it is to let it finish its work."""
     if not workers:
         return None
     total = other_bytes + sum(worker.now for worker in workers)

@@ -6,10 +6,11 @@ import statistics
 from msgspec import Struct
 from msgspec.structs import replace
 
-_FULL_INTERPRETER = 0.8  # Of a core.
-_SPARE_DEVICE = 0.6
+_FULL_INTERPRETER = 0.8  # A process that uses this share of a core is bound by Python.
+_SPARE_DEVICE = 0.6  # A GPU that computes for less of the time has room for another consumer.
 MOST_THREADS = 48  # In one process.
 MOST_PROCESSES = 512
+# A stage grows when this share of its time is busy, and shrinks under the next, toward the last.
 _SATURATED = 0.85
 _SLACK = 0.42
 _AIM = 0.6
@@ -39,13 +40,13 @@ class Bounds(Struct, frozen=True):
 class Size(Struct, frozen=True):
     slots: int
     # While the stage is saturated:
-    rate: float = 0.0  # The logarithm, smoothed. It stands still while a step is judged.
-    wobble: float = 0.05  # How far one period's strays from it.
-    proven: float = -math.inf  # The best that one slot has done.
+    rate: float = 0.0  # The logarithm of its rate, smoothed. It is fixed while a step is judged.
+    noise: float = 0.05  # How far one period's rate tends to stray from that.
+    proven: float = -math.inf  # The best such rate that it has had for each slot.
     hold: int = 0  # Periods in which to take no step.
-    next_hold: int = 0  # 0 while steps pay in full. Else they are smaller.
+    next_hold: int = 0  # It is 0 while steps pay in full. Otherwise steps are smaller.
     # While a step has yet to prove itself:
-    before: int = 0
+    before: int = 0  # The slots before the step.
     rates_since: tuple[float, ...] = ()
     # While it has slots to spare:
     slack: tuple[float, ...] = ()  # Each period's busy share.
@@ -85,7 +86,7 @@ def reason(size: Size, resized: Size, bounds: Bounds) -> str:
 
 
 def afresh(size: Size, slots: int) -> Size:
-    return Size(slots, proven=size.proven, wobble=size.wobble, patience=size.patience)
+    return Size(slots, proven=size.proven, noise=size.noise, patience=size.patience)
 
 
 def _relieved(size: Size) -> Size:
@@ -98,7 +99,7 @@ def _judged(size: Size, rate: float) -> Size:
     rates = (*size.rates_since, rate)
     gain, hoped = statistics.fmean(rates) - size.rate, math.log(size.slots / size.before)
     lead = gain - (0.2 * hoped if hoped > 0 else 0.12 * hoped)
-    doubt = 2.5 * size.wobble * math.sqrt(1 / len(rates) + 0.2)
+    doubt = 2.5 * size.noise * math.sqrt(1 / len(rates) + 0.2)
     if abs(lead) < doubt and len(rates) < _MOST_PERIODS_TO_JUDGE:
         return replace(size, rates_since=rates)
     judged = replace(size, before=0, rates_since=())
@@ -107,7 +108,7 @@ def _judged(size: Size, rate: float) -> Size:
         proven = size.proven if hoped > 0 else size.rate - math.log(size.before)
         longer = min(_LONGEST_HOLD, 3 * hold)
         return replace(judged, slots=size.before, proven=proven, hold=hold, next_hold=longer)
-    if hoped < 0:  # It is no worse, so half as many may do again, and the way back up can wait.
+    if hoped < 0:  # Fewer slots were no worse, so try halving again before growing back.
         judged = replace(judged, proven=math.inf, hold=4, next_hold=_LONGEST_HOLD)
         return replace(judged, rate=size.rate + gain)
     if gain > 0.7 * hoped:
@@ -118,9 +119,9 @@ def _judged(size: Size, rate: float) -> Size:
 def _pressed(size: Size, rate: float, bounds: Bounds) -> Size:
     """The next step for a stage that holds the others back."""
     strayed = abs(rate - size.rate)
-    if size.rate and strayed < _CHANGED + 3 * size.wobble:
+    if size.rate and strayed < _CHANGED + 3 * size.noise:
         rate = size.rate + (rate - size.rate) / 4
-        size = replace(size, wobble=size.wobble + (strayed - size.wobble) / 8)
+        size = replace(size, noise=size.noise + (strayed - size.noise) / 8)
     elif size.hold:  # The work or the machine has changed, so an earlier failure says little.
         size = replace(size, hold=3, next_hold=2)
     each = rate - math.log(size.slots)
@@ -139,9 +140,10 @@ def _pressed(size: Size, rate: float, bounds: Bounds) -> Size:
 
 
 def is_short_of_cores(cores: int, used_cores: float, idle_cores: float, bulk: bool) -> bool:
-    """Whether none is idle, and that is largely our own doing.
+    """Whether no core is idle, and our own work is largely the cause.
 
-    A `bulk` stage makes few, large calls to MongoDB, so the others' load is likely its server's.
+    For a `bulk` stage, which makes a few large calls to MongoDB, the load of other programs counts
+    as ours, as it is probably the server's.
     """
     return idle_cores < min(0.5, 0.1 * cores) and (bulk or used_cores > 0.3 * cores)
 
@@ -157,13 +159,13 @@ def process_ceiling(
     """The most processes that a stage may have. More than the cores only if they mostly wait."""
     each = max(used_cores / processes, 0.01)
     more = math.ceil(idle_cores / each) if idle_cores > _SPARE_SHARE * cores else 0
-    # On a full host, waiting is hard to tell from wanting a core, so there is a low limit.
+    # On a full host, waiting is hard to tell from wanting a core, so the limit stays low.
     at_least = 4 * cores if each < 0.05 else cores
     return max(1, min(max(at_least, min(MOST_PROCESSES, processes + more)), affordable))
 
 
 def thread_processes(processes: int, used_cores: float, idle_cores: float, affordable: int) -> int:
-    """Threads share an interpreter lock, so a stage that nears a core a process gets another."""
+    """Threads share an interpreter lock, so add a process once each uses most of a core."""
     if used_cores > 0.7 * processes and idle_cores >= (0.75 if used_cores < 0.85 else 0.15):
         processes += max(1, min(processes, int(idle_cores)) // 2)
     elif used_cores < 0.4 * (processes - 1):
@@ -172,12 +174,12 @@ def thread_processes(processes: int, used_cores: float, idle_cores: float, affor
 
 
 def consumer_cores(cores: int, used_by_others: float, consumers: int, current: int) -> int:
-    """The cores for each consumer on the CPU: every one that the other stages leave in part."""
+    """Each CPU consumer's share of the cores that the other stages leave wholly or partly free."""
     share = (cores - used_by_others) / consumers
     slack = 0.03 * current
     if current - 1 - slack < share < current + 0.2 + slack:
         return current
-    return max(1, min(math.ceil(share - 0.2), -(-cores // consumers)))
+    return max(1, min(math.ceil(share - 0.2), math.ceil(cores / consumers)))
 
 
 def needs_sibling(
@@ -185,7 +187,7 @@ def needs_sibling(
 ) -> bool:
     """Whether a consumer with work waiting is held back by its own Python, and another would fit.
 
-    One that waits for the GPU may spin on a core too, which the device's load tells apart.
+    A consumer that waits for the GPU may fill a core too, so the GPU's load must also be low.
     """
     is_held_back = cores_each >= _FULL_INTERPRETER and device_load < _SPARE_DEVICE
     return is_held_back and idle_cores >= _FULL_INTERPRETER and free_bytes > 2 * held_bytes > 0

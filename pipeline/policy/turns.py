@@ -5,10 +5,12 @@ from collections import deque
 from pipeline.policy.batching import Batch, Window
 from pipeline.protocol.stages import Priority
 
-# How long a bulk batch may take while such work has been seen lately.
+# How long a bulk batch may take, if work of that priority has come lately.
 _PATIENCE_SECONDS = {Priority.CALL: 0.082, Priority.CHANGE: 0.25}
 _LATELY_SECONDS = 5.0
-_BULK_TO_URGENT = 8  # Or a model with a large cost for each batch would do nothing else.
+# A bulk batch may always take this many times as long as an urgent one. Otherwise a model with a
+# large fixed cost for each batch would get no bulk work done.
+_BULK_TO_URGENT = 8
 _OVERTAKEN_PATIENCES = 4  # So work that is overtaken keeps a fifth of the device.
 
 
@@ -17,10 +19,10 @@ class PriorityWindows:
 
     def __init__(self) -> None:
         self.windows = {priority: Window() for priority in Priority}
-        self._overtaken = dict.fromkeys(Priority, 0.0)  # For this many seconds of others' batches.
+        self._overtaken = dict.fromkeys(Priority, 0.0)  # Seconds spent behind more urgent batches.
         self._seen = dict.fromkeys(_PATIENCE_SECONDS, float("-inf"))
         self._urgent_seconds = deque([0.0], maxlen=32)
-        self._latest_bulk = 0, 0.0  # Its padded cost, and its seconds.
+        self._latest_bulk = 0, 0.0  # The padded cost and the seconds of the last full batch.
 
     def __len__(self) -> int:
         return sum(map(len, self.windows.values()))
@@ -34,7 +36,7 @@ class PriorityWindows:
         return next((each for each in waiting if self._overtaken[each] >= most), waiting[0])
 
     def patience(self, now: float) -> float:
-        """The most seconds that a bulk batch should take. 0 for any number."""
+        """The most seconds that a bulk batch should take, or 0 if there is no limit."""
         lately = [each for each, seen in self._seen.items() if now - seen < _LATELY_SECONDS]
         if not lately:
             return 0.0
@@ -58,4 +60,5 @@ class PriorityWindows:
             self._urgent_seconds.clear()
         self._urgent_seconds.append(seconds)
         for other, window in self.windows.items():
-            self._overtaken[other] += seconds if other > priority and len(window) else 0.0
+            if other > priority and len(window):
+                self._overtaken[other] += seconds

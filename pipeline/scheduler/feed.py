@@ -74,7 +74,7 @@ class Feed:
         self._flow.put(self, rows, packed, folder)
 
     def take(self) -> list[Outcome]:
-        """Raises what keeps this feed's work from finishing, once the rest has been taken."""
+        """The outcomes so far. If there are none and the work cannot finish, this raises why."""
         if self._outcomes and self.state is not FeedState.HELD:
             outcomes, self._outcomes = self._outcomes, []
             return list(self._without_withdrawn(outcomes)) if self.withdrawn else outcomes
@@ -83,7 +83,7 @@ class Feed:
         return []
 
     def release(self, replaced: Collection[int] = ()) -> None:
-        """End the hold. The rows that later ones replace are duplicates, whatever befell them."""
+        """End the hold. The `replaced` rows end as duplicates, whatever their outcome so far."""
         self._move(FeedState.OPEN)
         self.withdrawn = frozenset(replaced)
         if replaced:
@@ -117,7 +117,8 @@ class Feed:
             elif isinstance(outcome, Ended | Lost):
                 if rows := [row for row in outcome.rows if row not in self.withdrawn]:
                     yield replace(outcome, rows=rows)
-            elif not isinstance(outcome, Failed):
+            elif isinstance(outcome, Failed):
+                if failures := [one for one in outcome.failures if one.row not in self.withdrawn]:
+                    yield Failed(failures)
+            else:
                 yield outcome
-            elif failures := [each for each in outcome.failures if each.row not in self.withdrawn]:
-                yield Failed(failures)

@@ -23,31 +23,28 @@ class StageFigures(Struct, frozen=True):
 class Figures(Struct, frozen=True):
     stages: list[StageFigures]
     consumers: list[tuple[Device, Credit]]
-    load_seconds: float  # In which no consumer was ready, in all.
+    load_seconds: float  # The total time in which every consumer was loading its model.
     waiting_for: str | None
     advice: str
 
 
 def figures_of(flow: Flow, load_seconds: float, waiting_for: str | None, advice: str) -> Figures:
     groups = flow.groups.values()
-    return Figures(
-        [
-            StageFigures(
-                group.stage,
-                group.slots,
-                len(group.workers),
-                flow.queue_fill(group),
-                replace(group.meter),
-                group.reason,
-                group.sampled,
-            )
-            for group in groups
-        ],
-        [(each.device, each.credit) for group in groups for each in group.workers if each.device],
-        load_seconds,
-        waiting_for,
-        advice,
-    )
+    stages = [
+        StageFigures(
+            group.stage,
+            group.slots,
+            len(group.workers),
+            flow.queue_fill(group),
+            replace(group.meter),
+            group.reason,
+            group.sampled,
+        )
+        for group in groups
+    ]
+    workers = [worker for group in groups for worker in group.workers]
+    consumers = [(worker.device, worker.credit) for worker in workers if worker.device]
+    return Figures(stages, consumers, load_seconds, waiting_for, advice)
 
 
 def meter(group: WorkerGroup, elapsed: float) -> None:
@@ -70,5 +67,5 @@ def _occupancy(group: WorkerGroup) -> float:
         return min(1.0, sum(bool(each.tasks) for each in group.workers) / group.slots)
     works = [work for work in group.under_way() if not isinstance(work.order, Prepare | Listen)]
     if any(not isinstance(work.order, Check | None) for work in works):
-        return 1.0  # All else waits for the reading.
+        return 1.0  # The input is being read, and every other stage depends on that.
     return min(1.0, len(works) / group.slots)

@@ -1,7 +1,8 @@
 """Moves work from queue to worker to queue, within the queues' bounds."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 
 from pipeline.core.errors import PipelineError
 from pipeline.policy.blame import Replay
@@ -14,7 +15,7 @@ from pipeline.records.chunk import Chunk
 from pipeline.scheduler.feed import Feed, FeedState
 from pipeline.scheduler.groups import Work, Worker, WorkerGroup, WorkerState
 from pipeline.scheduler.outcomes import Ended, Failed, FailedBefore, Joined, Lost, Returned
-from pipeline.scheduler.placement import choose_worker, is_stuffed
+from pipeline.scheduler.placement import choose_worker, is_full
 
 _FEWEST_CALLS_A_CHUNK = 8  # Fewer are not worth another worker's round trip.
 _MOST_CHUNKS_OF_DROPS = 8  # As many as any queue holds.
@@ -43,8 +44,9 @@ class Flow:
             yield from (work for work in everything if work.feed is feed)
 
     def has_room(self, feed: Feed) -> bool:
-        groups = self.groups[Stage.INPUT], self.groups[Stage.PREPROCESS]
-        first = groups[not isinstance(feed.destination, Store)]
+        first = self.groups[
+            Stage.INPUT if isinstance(feed.destination, Store) else Stage.PREPROCESS
+        ]
         return sum(work.feed is feed for work in first.queues[feed.priority]) < first.slots
 
     def order(self, feed: Feed, order: Order) -> None:
@@ -72,6 +74,7 @@ class Flow:
             self.feeds.remove(feed)
 
     def chunk_records(self, in_hand: int = 0) -> int:
+        """The size of the next chunk. `in_hand` counts records that have just left the queue."""
         preprocess = self.groups[Stage.PREPROCESS]
         costs = {stage: group.cost for stage, group in self.groups.items()}
         del costs[Stage.INPUT]
@@ -100,12 +103,12 @@ class Flow:
     def processed(self, group: WorkerGroup, work: Work, report: Processed) -> None:
         feed, passed = work.feed, report.passed
         count = work.order.block.count if isinstance(work.order, Check) else len(work.pick)
-        if work.priority is not Priority.CALL:  # Their few records say nothing of the costs.
+        if work.priority is not Priority.CALL:  # A call is too small to say much about costs.
             group.meter.tasks += 1
             group.meter.records += count
             group.meter.task_seconds += report.seconds
             if work.pick and not work.isolated and group.stage is not Stage.INFER:
-                # Smaller chunks would only make crowded cores more crowded.
+                # Time spent waiting for a core is left out, as smaller chunks would not cure it.
                 seconds = report.seconds - report.seconds_without_core
                 group.cost = group.cost.plus(count, seconds, passed.nbytes if passed else 0)
         if report.failed_before:
@@ -121,15 +124,14 @@ class Flow:
 
     def _pass_on(self, group: WorkerGroup, work: Work, passed: Passed) -> None:
         feed, rows = work.feed, passed.rows
-        # Dropped records alone need no model.
-        following = self._next.get(group.stage) if passed.items else self.groups.get(Stage.WRITE)
-        if following and (
-            following.stage is not Stage.WRITE or isinstance(feed.destination, Store)
-        ):
+        following = self._next.get(group.stage)
+        if not passed.items:  # Every record was dropped, so the stages in between are skipped.
+            following = self.groups.get(Stage.WRITE)
+        stores = isinstance(feed.destination, Store)
+        if following and (stores or following.stage is not Stage.WRITE):
             pick, size = range(len(rows)), (passed.items, passed.nbytes)
-            self._enqueue(
-                following, Work(feed, None, passed.parcel, rows, pick, work.folder, *size)
-            )
+            onward = Work(feed, None, passed.parcel, rows, pick, work.folder, *size)
+            self._enqueue(following, onward)
         else:
             chunk = self._pool.open(passed.parcel)
             feed.deliver(Lost(rows) if chunk is None else Returned(rows, chunk.values))
@@ -145,18 +147,16 @@ class Flow:
         starved = not (following and following.has_queued)
         for priority in group.turns():
             queue = group.queues[priority]
-            writing = group.stage is Stage.WRITE
-            work = next(
-                (w for w in queue if not writing or w.feed.state is not FeedState.HELD), None
-            )
-            if work is None or self._is_blocked(group, priority):
+            at = _first_that_may_start(group.stage, queue)
+            if at is None or self._is_blocked(group, priority):
                 continue
+            work = queue[at]
             if worker := choose_worker(group, work, starved, self._memory_bytes):
-                del queue[next(at for at, each in enumerate(queue) if each is work)]
+                del queue[at]
                 group.served(priority)
                 self._assign(worker, self._trimmed(group, work))
                 return True
-            if work.isolated:  # It needs a worker to run dry.
+            if work.isolated:  # It needs an idle worker, so no other work may go ahead of it.
                 break
         return False
 
@@ -165,7 +165,7 @@ class Flow:
         if following is None:
             return False
         if group.stage is Stage.PREPROCESS and (write := self.groups.get(Stage.WRITE)):
-            # They go around the stages in between, whose queues would never fill.
+            # Chunks of dropped records go straight to write, and fill no queue on the way.
             drops = sum(not work.items for work in write.queues[priority])
             if drops >= _MOST_CHUNKS_OF_DROPS + write.slots:
                 return True
@@ -187,45 +187,66 @@ class Flow:
             return work
         count = len(work.pick)
         if work.priority is Priority.CALL:
-            size = max(_FEWEST_CALLS_A_CHUNK, -(-count // group.slots))
+            size = max(_FEWEST_CALLS_A_CHUNK, math.ceil(count / group.slots))
         else:
             size = self.chunk_records(count)
         if size >= count:
             return work
-        size = -(-count // -(-count // size))  # Even slices leave no crumb.
+        slices = math.ceil(count / size)
+        size = math.ceil(count / slices)  # Equal slices, so that the last is not tiny.
         self.requeue(group, work.part(replay._replace(pick=work.pick[size:])))
         return work.part(replay._replace(pick=work.pick[:size]))
 
     def _assign(self, worker: Worker, work: Work) -> None:
         if not (work.order or work.pick):
             return
-        task, feed = next(self._task_ids), work.feed
-        worker.tasks[task] = work
+        task_id = next(self._task_ids)
+        worker.tasks[task_id] = work
         worker.sent_items += work.items
         if work.order:
-            self._pool.send(worker.handle, InputTask(task, work.order, work.singly))
+            self._pool.send(worker.handle, InputTask(task_id, work.order, work.singly))
             return
-        manner = feed.destination, feed.priority, work.isolated, work.singly
-        self._pool.send(
-            worker.handle, Task(task, work.parcel, work.pick, work.folder, *manner, work.items)
+        task = Task(
+            task_id,
+            work.parcel,
+            work.pick,
+            work.folder,
+            work.feed.destination,
+            work.feed.priority,
+            isolated=work.isolated,
+            singly=work.singly,
+            items=work.items,
         )
+        self._pool.send(worker.handle, task)
 
     def _tell_consumers(self, infer: WorkerGroup) -> None:
-        queue = infer.queues[Priority.BULK]
-        if not (holding := [each for each in infer.workers if each.tasks or each.draining]):
+        """Tell each consumer whether a fuller batch is worth waiting for."""
+        holding = [each for each in infer.workers if each.tasks or each.draining]
+        if not holding:
             return
         earlier = [group for group in self.groups.values() if group.stage in _BEFORE_INFER]
         on_the_way = (work for group in earlier for work in (*group.queued(), *group.under_way()))
         exhausted = not (
-            queue
+            infer.queues[Priority.BULK]
             or any(feed.expected for feed in self.feeds if feed.state is FeedState.OPEN)
             or any(work.priority is Priority.BULK for work in on_the_way)
         )
         isolating = any(each[0].isolated for each in infer.queues.values() if each)
         for consumer in holding:
             retiring = consumer.state is WorkerState.RETIRING
-            futile = exhausted or isolating or retiring or is_stuffed(consumer, self._memory_bytes)
+            gets_no_more = (
+                exhausted or isolating or retiring or is_full(consumer, self._memory_bytes)
+            )
             has_bulk = any(work.priority is Priority.BULK for work in consumer.tasks.values())
-            if (draining := has_bulk and futile) != consumer.draining:
+            draining = has_bulk and gets_no_more
+            if draining != consumer.draining:
                 consumer.draining = draining
                 self._pool.send(consumer.handle, Drain(draining))
+
+
+def _first_that_may_start(stage: Stage, queue: Iterable[Work]) -> int | None:
+    """Its place in the queue. Nothing is written for a feed that is held."""
+    for at, work in enumerate(queue):
+        if stage is not Stage.WRITE or work.feed.state is not FeedState.HELD:
+            return at
+    return None

@@ -1,5 +1,6 @@
 """A stage as the scheduler sees it: a queue for each priority, its workers, and a meter."""
 
+import math
 from collections import deque
 from collections.abc import Iterator, Sequence
 from enum import Enum
@@ -26,7 +27,7 @@ class Work(Struct, frozen=True):
     feed: Feed
     order: Order | None = None
     parcel: Parcel = None
-    rows: Sequence[int] = ()  # Of the whole chunk.
+    rows: Sequence[int] = ()  # The rows of the whole chunk, into which `pick` points.
     pick: Sequence[int] = ()
     folder: str = ""
     items: int = 0
@@ -42,7 +43,7 @@ class Work(Struct, frozen=True):
 
     @property
     def is_waiting(self) -> bool:
-        """It lasts for as long as nothing happens, so it is no sign of load or of a stall."""
+        """Whether it only waits for changes, and so is no sign of load or of a stall."""
         return isinstance(self.order, Listen)
 
     def is_unwanted_in(self, stage: Stage) -> bool:
@@ -90,9 +91,10 @@ class Worker(Struct, eq=False):
         )
 
     def move(self, state: WorkerState) -> bool:
-        """False if it is past that state already."""
+        """Returns False, and does nothing, if the worker is already in or past that state."""
         allowed = state in _MOVES[self.state]
-        self.state = state if allowed else self.state
+        if allowed:
+            self.state = state
         return allowed
 
 
@@ -115,7 +117,7 @@ class Meter(Struct):
 
 
 class WorkerGroup:
-    """`slots` is how many tasks of one priority it works on at once."""
+    """A stage's queues and workers. `slots` is how many tasks of one priority it does at once."""
 
     def __init__(self, stage: Stage, slots: int, own_hook: bool = False, serial: bool = False):
         self.stage, self.slots = stage, slots
@@ -138,7 +140,7 @@ class WorkerGroup:
     def processes(self) -> int:
         if not self.threaded:
             return self.slots + self.spare
-        return min(self.slots, max(self.thread_processes, -(-self.slots // MOST_THREADS)))
+        return min(self.slots, max(self.thread_processes, math.ceil(self.slots / MOST_THREADS)))
 
     @property
     def active(self) -> list[Worker]:
@@ -173,4 +175,5 @@ class WorkerGroup:
     def served(self, priority: Priority) -> None:
         self.overtaken[priority] = 0
         for other, queue in self.queues.items():
-            self.overtaken[other] += bool(queue) and other > priority
+            if queue and other > priority:
+                self.overtaken[other] += 1

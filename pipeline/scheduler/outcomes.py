@@ -24,7 +24,7 @@ class Returned(Struct, frozen=True):
 
 
 class Lost(Struct, frozen=True):
-    """These went with a node, and must be put in again."""
+    """These records were on a Ray node that died, and must be put in again."""
 
     rows: Sequence[int]
 

@@ -1,12 +1,14 @@
 """Which worker gets a piece of work, if any can take it now."""
 
+import math
+
 from pipeline.policy.sizing import MOST_THREADS
 from pipeline.protocol.stages import Priority, Stage
 from pipeline.scheduler.groups import Work, Worker, WorkerGroup
 
 _PREFETCH = 2  # Tasks at a single-threaded worker, so that it never waits for the next.
 _MOST_TASKS_AT_A_CONSUMER = 1024  # Each may hold a mapping, of which a process has only so many.
-_MOST_URGENT_TASKS = 64  # They need no credit. Enough lone calls to make a batch.
+_MOST_URGENT_TASKS = 64  # Urgent tasks need no credit. This many single calls make a batch.
 
 
 def choose_worker(
@@ -15,11 +17,11 @@ def choose_worker(
     free = [worker for worker in group.workers if worker.is_available]
     if work.isolated:
         return next((worker for worker in free if not worker.tasks), None)
-    if work.is_waiting:  # The same one each time, which has the stream open.
+    if work.is_waiting:  # It goes to the same worker each time, which has the stream open.
         return next(iter(free), None)
     if group.stage is Stage.INFER:
         if work.priority is Priority.BULK:
-            free = [worker for worker in free if _is_hungry(worker, memory_bytes)]
+            free = [worker for worker in free if _wants_more(worker, memory_bytes)]
         elif _count(group, work.priority) >= group.slots * _MOST_URGENT_TASKS:
             return None
         return min(free, key=_seconds_of_work, default=None)
@@ -27,20 +29,18 @@ def choose_worker(
         return None
     if group.threaded:
         alike = sum(each.priority is work.priority for each in worker.tasks.values())
-        fits = alike < -(-group.slots // group.processes) and len(worker.tasks) < MOST_THREADS
+        fits = alike < math.ceil(group.slots / group.processes) and len(worker.tasks) < MOST_THREADS
         return worker if fits and _count(group, work.priority) < group.slots else None
-    if (
-        work.priority is Priority.BULK
-        and group.spare
-        and _count(group, Priority.BULK) >= group.slots
-    ):
+    leaves_one_spare = group.spare and work.priority is Priority.BULK
+    if leaves_one_spare and _count(group, Priority.BULK) >= group.slots:
         return None
     # A slow task must not have another wait behind it while a different worker could take it.
     quick = group.cost.tasks_are_quick and len(free) >= group.slots and not group.spare
-    return worker if len(worker.tasks) < (_PREFETCH if quick and next_is_starved else 1) else None
+    most_tasks = _PREFETCH if quick and next_is_starved else 1
+    return worker if len(worker.tasks) < most_tasks else None
 
 
-def is_stuffed(consumer: Worker, memory_bytes: int) -> bool:
+def is_full(consumer: Worker, memory_bytes: int) -> bool:
     held = sum(work.nbytes for work in consumer.tasks.values())
     too_many = len(consumer.tasks) >= _MOST_TASKS_AT_A_CONSUMER
     return too_many or held >= memory_bytes // 8 // consumer.group.slots
@@ -50,11 +50,11 @@ def _count(group: WorkerGroup, priority: Priority) -> int:
     return sum(work.priority is priority for work in group.under_way())
 
 
-def _is_hungry(consumer: Worker, memory_bytes: int) -> bool:
+def _wants_more(consumer: Worker, memory_bytes: int) -> bool:
     if not any(work.priority is Priority.BULK for work in consumer.tasks.values()):
         return True
     on_the_way = consumer.sent_items - consumer.credit.received
-    return consumer.credit.items > on_the_way and not is_stuffed(consumer, memory_bytes)
+    return consumer.credit.items > on_the_way and not is_full(consumer, memory_bytes)
 
 
 def _seconds_of_work(consumer: Worker) -> float:

@@ -14,7 +14,7 @@ from pipeline.pools.resources import Resources, first_batch, local_resources
 from pipeline.protocol.messages import Device
 from pipeline.protocol.stages import Stage
 
-_WORKER_BYTES = 96 * 2**20  # Until one has been measured.
+_WORKER_BYTES = 96 * 2**20  # A guess at a worker's memory, until one has been measured.
 _THREADS = 4
 _SETTABLE = Stage.PREPROCESS, Stage.LOOKUP, Stage.WRITE
 
@@ -34,7 +34,8 @@ def make_plan(
     devices = gpus.choose(settings.device.use, resources.inventory) if needs_device else []
     if devices == [gpus.CPU]:
         devices *= resources.hosts
-    cores, cards = resources.cores.value, sum(bool(device.uuid) for device in devices)
+    cores = resources.cores.value
+    cards = sum(bool(device.uuid) for device in devices)
     by_cores = Limit(cores, "one for each core")
     if cards and cores > 2 * cards:
         by_cores = Limit(cores - cards, "one for each core, less one for each GPU's consumer")
@@ -47,10 +48,10 @@ def make_plan(
         Stage.INPUT: threads,
         Stage.PREPROCESS: min(by_cores, by_memory, key=lambda limit: limit.value),
         Stage.LOOKUP: threads,
-        Stage.WRITE: Limit(1, "a process, as write is not thread_safe")
-        if serial_write
-        else threads,
+        Stage.WRITE: threads,
     }
+    if serial_write:
+        slots[Stage.WRITE] = Limit(1, "a process, as write is not thread_safe")
     for stage in _SETTABLE:
         if isinstance(chosen := getattr(settings.workers, stage), int):
             slots[stage] = Limit(chosen, f"set by workers.{stage}")

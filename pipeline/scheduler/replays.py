@@ -10,7 +10,8 @@ from pipeline.scheduler.flow import Flow
 from pipeline.scheduler.groups import Work, Worker
 from pipeline.scheduler.outcomes import Failed
 
-# What a death weighs where no record can be blamed: a kill may be anyone's, a hang is long.
+# Where no record can be blamed, deaths are added up by these weights, and we give up at the limit.
+# A kill weighs little, as anyone may have sent it. A hang weighs most, as each takes so long.
 DEATH_WEIGHTS: dict[Cause, int] = {
     "innocent": 0,
     "killed": 1,
@@ -23,7 +24,7 @@ MOST_DEATH_WEIGHT = 12
 
 def replay(flow: Flow, worker: Worker, death: Died) -> None:
     group = worker.group
-    # A process that dies of its own doing outside any hook may have met a record all the same.
+    # A record may have caused a crash even outside any hook, so then all of them are suspects.
     unexplained = not death.running and death.cause in ("crashed", "memory")
     alone = death.alone and len(death.running) <= 1  # One call may hold records of several tasks.
     for task, work in reversed(worker.tasks.items()):
@@ -37,15 +38,16 @@ def replay(flow: Flow, worker: Worker, death: Died) -> None:
         for each in reversed(replays):
             flow.requeue(group, work.part(each))
         error = f"Its worker had to be replaced: {death.error}"
-        if failures := [
-            Failure(work.rows[at], group.stage, error, death.traceback) for at in guilty
-        ]:
+        failures = [Failure(work.rows[at], group.stage, error, death.traceback) for at in guilty]
+        if failures:
             work.feed.deliver(Failed(failures))
     worker.tasks.clear()
 
 
 def _order_again(work: Work, death: Died, running: list[int] | None, alone: bool) -> Work | None:
-    order, own_doing = work.order, death.cause in ("memory", "crashed")
+    """The order to queue again. If there is none, its feed has been given an error."""
+    order = work.order
+    own_doing = death.cause in ("memory", "crashed")
     if isinstance(order, Identify) and own_doing and (running or not work.singly):
         error = f"Its reader had to be replaced: {death.error}"
         broken = order.broken | dict.fromkeys(running or (), error)
@@ -60,9 +62,9 @@ def _order_again(work: Work, death: Died, running: list[int] | None, alone: bool
             f"setup_db did not finish: {death.error}.\n{death.traceback}"
         )
         return None
-    one = isinstance(order, Read) and len(order.sources) == 1 and order.sources[0].name
+    name = order.sources[0].name if isinstance(order, Read) and len(order.sources) == 1 else ""
     work.feed.error = StoppedEarly(
-        f"Cannot read {one or 'the input'}, as its reader keeps dying: {death.error}. Look for a "
+        f"Cannot read {name or 'the input'}, as its reader keeps dying: {death.error}. Look for a "
         "lack of memory or a damaged file, and run again: what is stored will be skipped.\n"
         f"{death.traceback}"
     )

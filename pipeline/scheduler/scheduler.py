@@ -57,9 +57,8 @@ class Scheduler:
             slots = plan.slots_of(Stage.WRITE)
             groups.append(WorkerGroup(Stage.WRITE, slots, info.custom_write, info.serial_write))
         for group in groups:
-            group.reason = (
-                plan.slots[group.stage].reason if group.stage in plan.slots else group.reason
-            )
+            if group.stage in plan.slots:
+                group.reason = plan.slots[group.stage].reason
         self._flow = Flow(pool, groups, memory, settings.limits.call_seconds)
         self._groups = self._flow.groups
         self._staffing = Staffing(pool, self._groups, list(plan.devices), job, cores)
@@ -68,8 +67,8 @@ class Scheduler:
         )
         self._staffing.consumer_cores = self._sizer.consumer_cores
         self.waits = Waits(clock)
-        self._siblings: list[said.Device] = []  # Where we have added a consumer, once for each.
-        # The first consumer of a GPU has been given the job's whole part of its memory.
+        self._siblings: list[said.Device] = []  # The device of each consumer that we have added.
+        # Under a memory_fraction, a GPU's first consumer already has all that the job may use.
         self._may_add_siblings = settings.device.memory_fraction == 1
         self._is_sizing = False
         self._advice = ""
@@ -91,8 +90,9 @@ class Scheduler:
         return bool(self._staffing.workers)
 
     def open(self, priority: Priority, destination: Destination, held: bool = False) -> Feed:
-        """Cancel it when you are done with it."""
-        self._flow.feeds.append(feed := Feed(self._flow, priority, destination, held))
+        """The caller must cancel the feed when it is done with it."""
+        feed = Feed(self._flow, priority, destination, held)
+        self._flow.feeds.append(feed)
         return feed
 
     def keep_warm(self) -> None:
@@ -100,9 +100,12 @@ class Scheduler:
         self._staffing.keep_warm = True
 
     def pin_model(self, revision: str, is_another: bool) -> None:
-        """`is_another`: than the workers that are there already have found by themselves."""
+        """Have new workers load this revision. If it `is_another` than the running workers
+        have loaded, they are replaced."""
         self._staffing.model_revision = revision
-        for worker in self._staffing.workers.values() if is_another else ():
+        if not is_another:
+            return
+        for worker in self._staffing.workers.values():
             if worker.group.stage in (Stage.PREPROCESS, Stage.INFER):
                 worker.move(WorkerState.RETIRING)
 
@@ -146,7 +149,10 @@ class Scheduler:
                     self._hear(worker, event)
                 except PipelineError as error:
                     self.fail(error)
-        self._watch(self._clock())
+        self.waits.remind()
+        busy = [group for group in self._groups.values() if group.has_work]
+        self._review_sizes(bool(busy))
+        self._report_a_stall(busy)
 
     def fail(self, error: PipelineError) -> None:
         """Stop every feed, until `dismiss`."""
@@ -158,7 +164,9 @@ class Scheduler:
         match event:
             case said.Processed() | said.Answered() | said.Staged() | said.Vanished():
                 self._progress_at, self._stall_seconds = self._clock(), _STALL_SECONDS
-                if event.task in worker.tasks:  # Or else it has been answered before.
+                if (
+                    event.task in worker.tasks
+                ):  # A task that is not there has been answered already.
                     self._about_task(worker, event)
             case said.Credit():
                 self._credit(worker, event)
@@ -202,7 +210,8 @@ class Scheduler:
             work.feed.deliver(Reply(work.order, event.answer))
 
     def _credit(self, worker: Worker, credit: said.Credit) -> None:
-        group, busy = worker.group, credit.busy_seconds - worker.credit.busy_seconds
+        group = worker.group
+        busy = credit.busy_seconds - worker.credit.busy_seconds
         if finished := credit.finished - worker.credit.finished:
             group.cost = group.cost.plus(finished, busy, 0)
             self._progress_at = self._clock()
@@ -233,12 +242,14 @@ class Scheduler:
         if worker.state is WorkerState.STARTING:
             group.early_deaths += replays.DEATH_WEIGHTS[death.cause]
             if group.early_deaths >= replays.MOST_DEATH_WEIGHT:
-                what = f"A {group.stage} worker would not start"
-                what = "The model would not load" if worker.device else what
+                if worker.device:
+                    what = "The model would not load"
+                else:
+                    what = f"A {group.stage} worker would not start"
                 raise CannotFinish(f"{what}: {death.error}.\n{death.traceback}")
         self._warn_once(f"replacing a worker in {group.stage}: " + death.error.partition("\n")[0])
         if worker.device and death.cause in ("hung", "memory"):
-            self._staffing.timid = True  # The batch's size may have been the cause.
+            self._staffing.starts_small = True  # The batch's size may have been the cause.
         replays.replay(self._flow, worker, death)
 
     def _unusable(self, worker: Worker, reason: str) -> None:
@@ -271,9 +282,7 @@ class Scheduler:
         if Stage.INFER in self._groups and figures.is_loading(self._groups[Stage.INFER]):
             self._load_seconds += elapsed
 
-    def _watch(self, now: float) -> None:
-        self.waits.remind()
-        busy = [group for group in self._groups.values() if group.has_work]
+    def _review_sizes(self, has_work: bool) -> None:
         sizing = any(
             feed.priority is not Priority.CALL and feed.state is not FeedState.HELD
             for feed in self._flow.feeds
@@ -282,7 +291,7 @@ class Scheduler:
         if sizing and not self._is_sizing:
             self._sizer.restart()
         self._is_sizing = sizing
-        if sizing and busy and not self.waits.reason:
+        if sizing and has_work and not self.waits.reason:
             self._sizer.review()
         if self._may_add_siblings and (device := self._sizer.take_sibling()):
             self._siblings.append(device)
@@ -294,10 +303,15 @@ class Scheduler:
             self._staffing.consumer_cores = cores = self._sizer.consumer_cores
             for worker in self._groups[Stage.INFER].active:
                 self._pool.send(worker.handle, said.Cores(cores))
+
+    def _report_a_stall(self, busy: list[WorkerGroup]) -> None:
+        now = self._clock()
         if self.waits.reason or not busy:
             self._progress_at = now
         elif now - self._progress_at > self._stall_seconds:
             self._stall_seconds *= 2
-            what = f"the {busy[-1].stage} stage" + " to load" * figures.is_loading(busy[-1])
+            what = f"the {busy[-1].stage} stage"
+            if figures.is_loading(busy[-1]):
+                what += " to load"
             moved = log.duration(now - self._progress_at)
             log.say(f"Waiting for {what}: no record has moved for {moved}.")

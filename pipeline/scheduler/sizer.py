@@ -16,7 +16,7 @@ from pipeline.scheduler.groups import Meter, WorkerGroup
 
 _PERIOD_SECONDS = 0.4
 _LONGEST_PERIOD_SECONDS = 5.0
-_PERIODS_OF_CROWDING = 12  # In a single one, a checkpoint in MongoDB looks like spare cores.
+_PERIODS_OF_CROWDING = 12  # In a single period, a checkpoint in MongoDB looks like spare cores.
 _PERIODS_BEFORE_A_SIBLING = 8  # Its model takes seconds to load, so a short run gains nothing.
 _MOST_CONSUMERS_A_GPU = 4
 _FEWEST_THREADS = 3
@@ -43,7 +43,9 @@ class Sizer:
             max(1, cores // groups[Stage.INFER].slots) if Stage.INFER in groups else 1
         )
         self._has_lanes = False
-        self._held_back: dict[Device, int] = {}  # For how many periods in a row.
+        self._held_back: dict[
+            Device, int
+        ] = {}  # Periods in a row in which a GPU waited for Python.
         self._beside_infer = 0.0  # The cores that the other stages use, smoothed.
         self.restart()
 
@@ -68,12 +70,8 @@ class Sizer:
                 self._review_consumers(group, used, idle)
                 self._review_siblings(group, used[stage], idle)
             elif group.workers and not group.serial:
-                self._review(
-                    group,
-                    group.meter.since(self._marks[stage]),
-                    used[stage],
-                    idle if self._elastic else 0,
-                )
+                period = group.meter.since(self._marks[stage])
+                self._review(group, period, used[stage], idle if self._elastic else 0)
 
     def take_sibling(self) -> Device | None:
         """A GPU that should get another consumer."""
@@ -84,21 +82,21 @@ class Sizer:
         return None
 
     def _review_siblings(self, group: WorkerGroup, used: float, idle: float) -> None:
-        period, self._marks[group.stage] = (
-            group.meter.since(self._marks[group.stage]),
-            replace(group.meter),
-        )
+        period = group.meter.since(self._marks[group.stage])
+        self._marks[group.stage] = replace(group.meter)
+        before, self._held_back = self._held_back, {}
         is_settled = self._elastic and len(group.workers) == group.slots and not group.is_starting
+        if not is_settled or period.backlog <= period.elapsed / 2:
+            return
         devices = [worker.device for worker in group.workers]
-        self._held_back = {
-            device: self._held_back.get(device, 0) + 1
-            for device, credit in ((worker.device, worker.credit) for worker in group.workers)
-            if device and is_settled and period.backlog > period.elapsed / 2
-            if devices.count(device) < _MOST_CONSUMERS_A_GPU
+        for worker in group.workers:
+            device, credit = worker.device, worker.credit
+            if device is None or devices.count(device) >= _MOST_CONSUMERS_A_GPU:
+                continue
             if sizing.needs_sibling(
                 used / group.slots, idle, credit.device_load, credit.free_bytes, credit.held_bytes
-            )
-        }
+            ):
+                self._held_back[device] = before.get(device, 0) + 1
 
     def _review_consumers(self, group: WorkerGroup, used: dict[Stage, float], idle: float) -> None:
         ours = sum(used.values())
@@ -117,17 +115,17 @@ class Sizer:
         if group.threaded and self._elastic:
             before = group.processes
             group.thread_processes = sizing.thread_processes(before, used, idle, affordable)
-            if group.processes > before:  # What more threads could not do, they now may.
+            if group.processes > before:  # With another process, more threads may now pay.
                 self._sizes[group.stage] = sizing.afresh(self._sizes[group.stage], group.slots)
                 self._marks[group.stage] = replace(group.meter)
                 return
-        starting = group.is_starting
-        telling = period.tasks >= group.slots or (
-            period.elapsed > _LONGEST_PERIOD_SECONDS and period.tasks
-        )
-        if starting or telling:
-            self._marks[group.stage] = replace(group.meter)
-        if starting or not telling or isinstance(getattr(self._chosen, group.stage, None), int):
+        is_long = period.elapsed > _LONGEST_PERIOD_SECONDS
+        has_enough_tasks = period.tasks >= (1 if is_long else group.slots)
+        if not (group.is_starting or has_enough_tasks):
+            return  # The period goes on.
+        self._marks[group.stage] = replace(group.meter)
+        is_set_by_user = isinstance(getattr(self._chosen, group.stage, None), int)
+        if group.is_starting or is_set_by_user:
             return
         busy = period.busy / period.elapsed
         rate = busy * group.slots * period.records / max(period.task_seconds, 1e-9)
@@ -138,7 +136,8 @@ class Sizer:
         backlog = 0 if queueing else period.backlog / period.elapsed
         load = sizing.Load(busy, backlog, rate)
         size = replace(self._sizes[group.stage], slots=group.slots)
-        resized = sizing.resize(size, load, bounds := self._bounds(group, used, idle, affordable))
+        bounds = self._bounds(group, used, idle, affordable)
+        resized = sizing.resize(size, load, bounds)
         if resized.slots != size.slots:
             group.reason = sizing.reason(size, resized, bounds)
         self._sizes[group.stage], group.slots = resized, resized.slots
@@ -153,7 +152,7 @@ class Sizer:
         if not self._elastic:
             return sizing.Bounds(planned, planned, planned)
         ceiling = sizing.process_ceiling(group.slots, self._cores, used, idle, affordable)
-        # On full cores, a process for each is slow but in nobody's way.
+        # When the cores are full, a process for each core is slow, but fewer would be no faster.
         usual = planned if ceiling <= group.slots else min(planned, 2)
         return sizing.Bounds(1, ceiling, usual, stride)
 

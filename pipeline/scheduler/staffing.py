@@ -9,6 +9,7 @@ from pipeline.pools.resources import first_batch
 from pipeline.protocol.messages import Device, Role
 from pipeline.protocol.orders import Identify
 from pipeline.protocol.stages import TRAITS, Stage
+from pipeline.scheduler.feed import FeedState
 from pipeline.scheduler.groups import Worker, WorkerGroup, WorkerState
 
 _MOST_IDENTIFIERS = 16
@@ -31,7 +32,7 @@ class Staffing:
         self._most_identifiers = min(cores, len(os.sched_getaffinity(0)), _MOST_IDENTIFIERS)
         self.workers: dict[Handle, Worker] = {}
         self.keep_warm = False  # Staff every stage even while it has no work.
-        self.timid = False  # Consumers start with batches of one.
+        self.starts_small = False  # Consumers start with batches of one.
         self.profiled = False
         self.consumer_cores = 1
         self.model_revision = ""
@@ -43,14 +44,8 @@ class Staffing:
             else:
                 self._resize(group)
             for worker in group.workers:
-                works = worker.tasks.values()
-                unwanted = works and all(work.is_unwanted_in(group.stage) for work in works)
-                # What preprocess has begun is finished, unless its feed was cancelled.
-                begun = group.stage is Stage.PREPROCESS and any(
-                    not work.is_unwanted_in(Stage.LOOKUP) for work in works
-                )
-                wasted = unwanted and TRAITS[group.stage].disposable and not begun
-                if wasted or (worker.state is WorkerState.RETIRING and not works):
+                has_retired = worker.state is WorkerState.RETIRING and not worker.tasks
+                if has_retired or _is_wasting_its_time(worker):
                     self.stop(worker)
 
     def stop(self, worker: Worker) -> None:
@@ -86,16 +81,24 @@ class Staffing:
         active = group.active
         if len(active) > group.processes:
             min(active, key=lambda worker: len(worker.tasks)).move(WorkerState.RETIRING)
-        elif (missing := group.processes - len(group.workers if group.serial else active)) > 0:
-            # Later stages start with the first, so that their start-ups overlap.
-            soon = self.keep_warm or (
-                group.stage is not Stage.INPUT and self._groups[Stage.PREPROCESS].has_queued
-            )
-            sliced = group.stage is Stage.PREPROCESS
-            waiting = sum(len(work.pick) if sliced else 1 for work in group.queued())
-            idle = sum(not worker.tasks for worker in active)
-            for _ in range(min(missing, max(waiting - idle, soon and not active))):
+            return
+        missing = group.processes - len(group.workers if group.serial else active)
+        if missing > 0:
+            for _ in range(min(missing, self._workers_wanted(group))):
                 self._start(group, None)
+
+    def _workers_wanted(self, group: WorkerGroup) -> int:
+        """How many more workers would find something to do, now or soon."""
+        if group.stage is Stage.PREPROCESS:  # Its work can be sliced down to single records.
+            waiting = sum(len(work.pick) for work in group.queued())
+        else:
+            waiting = sum(1 for _ in group.queued())
+        active = group.active
+        idle = sum(not worker.tasks for worker in active)
+        # Later stages start with the first, so that their start-ups overlap.
+        is_coming = group.stage is not Stage.INPUT and self._groups[Stage.PREPROCESS].has_queued
+        fewest = 1 if not active and (self.keep_warm or is_coming) else 0
+        return max(waiting - idle, fewest)
 
     def _start(self, group: WorkerGroup, device: Device | None) -> None:
         hook = {Stage.INPUT: "setup_db", Stage.WRITE: "write"}.get(group.stage)
@@ -107,7 +110,7 @@ class Staffing:
             Stage.WRITE in self._groups,
             device,
             self.consumer_cores,
-            first_batch(self._settings, device).value if device and not self.timid else 1,
+            first_batch(self._settings, device).value if device and not self.starts_small else 1,
             self.devices.count(device) if device else 1,
             self.profiled,
             self.model_revision,
@@ -115,3 +118,13 @@ class Staffing:
         worker = Worker(self._pool.start(role), group, device)
         self.workers[worker.handle] = worker
         group.workers.append(worker)
+
+
+def _is_wasting_its_time(worker: Worker) -> bool:
+    """Whether no feed wants any of its work, and it may be killed in the middle of that."""
+    stage = worker.group.stage
+    if not worker.tasks or not TRAITS[stage].disposable:
+        return False
+    if stage is Stage.PREPROCESS:  # What it has begun is finished, unless the feed was cancelled.
+        return all(work.feed.state is FeedState.CANCELLED for work in worker.tasks.values())
+    return all(work.is_unwanted_in(stage) for work in worker.tasks.values())

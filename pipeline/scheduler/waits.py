@@ -12,7 +12,8 @@ _REPEAT_SECONDS = 60
 class Waits:
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
-        self._waits: dict[tuple[object, int], tuple[Waiting, float]] = {}  # With when it began.
+        # What each thread of each worker waits for, and since when.
+        self._waits: dict[tuple[object, int], tuple[Waiting, float]] = {}
         self._since = self._said_at = 0.0
         self.outage_seconds = float("inf")
 
@@ -47,6 +48,7 @@ class Waits:
         self._waits = {who: wait for who, wait in self._waits.items() if who[0] is not worker}
 
     def remind(self) -> None:
-        if self._waits and (now := self._clock()) - self._said_at > _REPEAT_SECONDS:
+        now = self._clock()
+        if self._waits and now - self._said_at > _REPEAT_SECONDS:
             self._said_at = now
             log.say(f"Still waiting for {self.reason}, after {log.duration(now - self._since)}.")

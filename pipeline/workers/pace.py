@@ -34,7 +34,8 @@ class Pace:
         self._measured_cost = 0
         self._items = self._item_seconds = 0.0
         self._period_start, self._period_work = now, 0
-        self._finishes: deque[tuple[float, int, int]] = deque(maxlen=128)  # When, budget, lanes.
+        # When each recent batch finished, with its budget and the number of lanes.
+        self._finishes: deque[tuple[float, int, int]] = deque(maxlen=128)
         self._rounds: dict[int, list[tuple[int, float]]] = {}  # By budget: work and seconds.
         self._streams_reviewed_at = now
         self.batch_items = 0.0
@@ -53,7 +54,7 @@ class Pace:
 
     @property
     def threads(self) -> int:
-        """For each lane's libraries."""
+        """How many threads the libraries may use in each lane."""
         at_once = self.lanes if self._role.info.thread_safe else 1
         return 1 if self._on_gpu else max(1, self.cores // at_once)
 
@@ -67,7 +68,8 @@ class Pace:
 
     @property
     def span(self) -> int:
-        span = batching.sorting_span(items := self._planned_items, self._rate, self.is_mixed)
+        items = self._planned_items
+        span = batching.sorting_span(items, self._rate, self.is_mixed)
         return min(span, max(round(items), _LEAN_SPAN)) if self._role.info.lean else span
 
     @property
@@ -76,16 +78,19 @@ class Pace:
 
     @property
     def choices(self) -> list[Choice]:
-        """The sizes that are settled on, whatever is on trial."""
-        if self._fixed_streams or not self._on_gpu:
-            is_safe = self._role.info.thread_safe
-            why = "one for each spare core" if is_safe else "infer is not thread_safe"
-            streams = self.lanes, "set by device.streams" if self._fixed_streams else why
-        else:
+        """The best sizes so far, with their reasons. A size on trial is not among them."""
+        if self._fixed_streams:
+            streams = self.lanes, "set by device.streams"
+        elif self._on_gpu:
             streams = self._streams.best, "so that copies overlap the model, as many as is fastest"
-        if self.fixed_items:
-            is_set = self._role.settings.device.batch_size != "auto"
-            batch = self.fixed_items, "set by device.batch_size" if is_set else "one call a record"
+        elif self._role.info.thread_safe:
+            streams = self.lanes, "one for each spare core"
+        else:
+            streams = self.lanes, "infer is not thread_safe"
+        if self._set_items:
+            batch = self._set_items, "set by device.batch_size"
+        elif self.one_at_a_time:
+            batch = _UNBATCHED_ITEMS, "one call a record"
         elif self._budget:
             items = max(1, round(self._budget.climb.best / self._mean_length))
             batch = items, policy.reason(self._budget, self._memory_ceiling)
@@ -107,7 +112,7 @@ class Pace:
     def _memory_ceiling(self) -> int:
         lanes = self._fixed_streams or self._streams.best
         ceiling = policy.memory_ceiling(self._room_bytes, self._bytes_per_cost, lanes)
-        return max(ceiling, round(self._mean_length))  # Any less cuts the same batches of one.
+        return max(ceiling, round(self._mean_length))  # A batch holds at least one item anyway.
 
     @property
     def _is_tight(self) -> bool:
@@ -119,9 +124,8 @@ class Pace:
             weight = len(entries) / (len(entries) + 64) if self._budget else 1.0
             self._mean_length += weight * (mean - self._mean_length)
         if not self._budget:
-            self._budget = policy.Budget(
-                Climb(max(1, round(self._role.first_batch * self._mean_length)))
-            )
+            first_cost = max(1, round(self._role.first_batch * self._mean_length))
+            self._budget = policy.Budget(Climb(first_cost))
 
     def needs_measuring(self, batch: Batch) -> bool:
         """Peak memory is counted per device, so a batch of a new size is measured on its own."""
@@ -148,6 +152,7 @@ class Pace:
         self._budget = policy.after_overflow(self._budget, padded)
 
     def starved(self, now: float) -> None:
+        """Start a new period, as one in which a lane had to wait says nothing about streams."""
         self._period_start, self._period_work = now, 0
 
     def finished(self, batch: Batch, asked: int, seconds: float, now: float) -> None:
@@ -155,16 +160,17 @@ class Pace:
         self._items = 0.8 * self._items + count
         self._item_seconds = 0.8 * self._item_seconds + seconds
         together = 1 if self.one_at_a_time else count
-        self.batch_items += (together - self.batch_items) * (0.2 if self.batch_items else 1)
-        telling = self.lanes == 1 or self._followed_its_like(asked, now - seconds)
+        weight = 0.2 if self.batch_items else 1
+        self.batch_items += weight * (together - self.batch_items)
+        is_fair = self.lanes == 1 or self._followed_the_same_sizes(asked, now - seconds)
         self._finishes.append((now, asked, self.lanes))
-        if telling and batch.full and not self.fixed_items and not self._streams.trial:
+        if is_fair and batch.full and not self.fixed_items and not self._streams.trial:
             self._review_budget(asked, real, batch.padded, seconds)
         if not self._on_gpu or self._fixed_streams:
             return
         if self._streams.trial and now - self._streams_reviewed_at > _STALE_SECONDS + 8 * seconds:
-            self._streams = without_trial(self._streams)  # It keeps running out of work.
-        if not telling and self._streams.trial:
+            self._streams = without_trial(self._streams)  # There is too little work to judge it.
+        if not is_fair and self._streams.trial:
             self.starved(now)
             return
         self._period_work += real
@@ -173,10 +179,12 @@ class Pace:
             self._streams_reviewed_at = now
             self.starved(now)
 
-    def _followed_its_like(self, asked: int, started: float) -> bool:
-        """A batch may queue behind the other lanes', so only after its like is its time its own."""
-        earlier = (each for each in reversed(self._finishes) if each[0] <= started + 1e-6)
-        return next(earlier, (0.0, 0, 0))[1:] == (asked, self.lanes)
+    def _followed_the_same_sizes(self, asked: int, started: float) -> bool:
+        """A batch may wait behind another lane's, so its time is fair only if that was alike."""
+        for finished_at, budget, lanes in reversed(self._finishes):
+            if finished_at <= started + 1e-6:
+                return budget == asked and lanes == self.lanes
+        return False
 
     def _review_budget(self, asked: int, real: int, padded: int, seconds: float) -> None:
         assert self._budget

@@ -10,7 +10,7 @@ from pipeline.pools.resources import Resources
 from pipeline.protocol import messages as said
 from pipeline.protocol.stages import Priority, Stage, stages_of
 from pipeline.records.chunk import Chunk
-from tests.scheduler.simulation.processes import APPETITE, Process
+from tests.scheduler.simulation.processes import ITEMS_TO_HOLD, Process
 
 
 class Parcel:
@@ -127,7 +127,9 @@ class FakePool:
             tasks = process.unanswered.values()
             if process.stage is Stage.INFER and process.alive:
                 bulk = [each.items for each in tasks if each.priority is Priority.BULK]
-                assert sum(bulk) - 2 * max(bulk, default=0) <= 2 * APPETITE, "a consumer is flooded"
+                assert sum(bulk) - 2 * max(bulk, default=0) <= 2 * ITEMS_TO_HOLD, (
+                    "a consumer is flooded"
+                )
         waiting = Counter(each.queue for each in self.parcels.values() if each.queue)
         for (stage, priority), count in waiting.items():
             earlier = sum(

@@ -8,7 +8,7 @@ from pipeline.protocol.messages import Ending, InputTask, Store
 from pipeline.protocol.stages import Stage
 from tests.scheduler.simulation.world import CALL_SECONDS, LETHAL
 
-BATCH_ITEMS, APPETITE, FLUSH_SECONDS = 16, 48, 0.02
+BATCH_ITEMS, ITEMS_TO_HOLD, FLUSH_SECONDS = 16, 48, 0.02
 
 
 class Call:
@@ -82,7 +82,7 @@ class Process:
 
     def _report(self):
         if self.stage is Stage.INFER:
-            wanted = max(0, APPETITE - (self._received - self._finished))
+            wanted = max(0, ITEMS_TO_HOLD - (self._received - self._finished))
             self.say(said.Credit(wanted, self._received, self._busy_seconds, self._finished, 8, 1))
 
     def _go_on(self, flush=False):
