@@ -28,7 +28,7 @@ from pipeline.state.presence import Presence, target_of
 if TYPE_CHECKING:
     from pipeline.service.metrics import Metrics
 
-_IDLE_SECONDS = 2.0  # A ring can be lost, so the workload has a look this often.
+_IDLE_SECONDS = 2.0  # The doorbell's ring can be lost, so the workload also looks this often.
 
 
 class _Stopped(BaseException):
@@ -36,14 +36,15 @@ class _Stopped(BaseException):
 
 
 class Daemon:
-    """It owns the loop and the session. A reload imports beside the work, and then takes over."""
+    """It owns the loop and the session. A reloaded job is imported while the old one works."""
 
     def __init__(self, flags: Flags, workload: Workload) -> None:
         self._flags, self._workload = flags, workload
         self._loop, self._notifier = Loop(), Notifier()
         self._stop_signal = 0
         self._reload_asked = self._is_switching = False
-        self._setting_up: Steps[Survey] | None = None  # If an outage has outlasted the warming.
+        # The database's set-up, while it runs. It goes on after the start if MongoDB is down.
+        self._setting_up: Steps[Survey] | None = None
         self._status = "Starting"
         self._reload_error: str | None = None
         self._importing: Steps[None] | None = None
@@ -67,7 +68,7 @@ class Daemon:
 
     def serve(self) -> int:
         """Returns the exit status."""
-        self._listen()
+        self._handle_signals()
         settings = self._settings()
         with explaining_disks(settings.state_dir), contextlib.ExitStack() as stack:
             stack.enter_context(contextlib.suppress(_Stopped))
@@ -104,24 +105,32 @@ class Daemon:
         if reason := self._session.scheduler.waits.reason:
             status = f"Waiting for {reason}"
         if publish:
-            status += ". The last reload failed" * bool(self._reload_error)
+            if self._reload_error:
+                status += ". The last reload failed"
             if status != self._status:
                 self._notifier.hurry()
             self._presence.publish({"activity": status, **shown(self._session.scheduler.figures())})
         self._status = status
 
     def idle(self) -> Steps[None]:
-        scheduler, until = self._session.scheduler, time.monotonic() + _IDLE_SECONDS
-        state = None
-        while not (self.is_rung or self.must_give_way) and (left := until - time.monotonic()) > 0:
+        scheduler = self._session.scheduler
+        until = time.monotonic() + _IDLE_SECONDS
+        shown_state = None
+        while not (self.is_rung or self.must_give_way):
+            left = until - time.monotonic()
+            if left <= 0:
+                return
             scheduler.raise_fault()
-            if state != (state := (scheduler.is_ready, scheduler.waits.reason, self._reload_error)):
+            state = scheduler.is_ready, scheduler.waits.reason, self._reload_error
+            if state != shown_state:
+                shown_state = state
                 self.show("Idle" if scheduler.is_ready else "Warming up")
             yield left
 
-    def _listen(self) -> None:
+    def _handle_signals(self) -> None:
         def stop(number: int, _: object) -> None:
-            self._stop_signal, self._stopped_at = number, self._stopped_at or time.monotonic()
+            self._stop_signal = number
+            self._stopped_at = self._stopped_at or time.monotonic()
 
         def reload(*_: object) -> None:
             self._reload_asked = True
@@ -195,7 +204,7 @@ class Daemon:
     def _import(self, settings: Settings) -> Steps[None]:
         session = Session(self._loop, settings, spec_from_settings(settings.job))
         try:
-            self._listen()  # Ray installs handlers of its own.
+            self._handle_signals()  # Ray installs handlers of its own.
             yield from session.importing()
             session.start_server()
             session.start_scheduler()
@@ -226,7 +235,7 @@ class Daemon:
             scheduler.raise_fault()
 
     def _tend_reload(self) -> float:
-        """Import the config and the job as they are on disk now, if asked to."""
+        """Start or continue a reload, if one was asked for. Returns how long the loop may wait."""
         if self._reload_asked and not (self._importing or self._candidate or self._is_switching):
             self._reload_asked = False
             self._notifier.reloading()
@@ -259,14 +268,16 @@ class Daemon:
     def _switch_to(self, new: Session) -> Steps[None]:
         old, presence, desk = self._session, self._presence, self._desk
         assert desk is not None
-        owed, dismissed, self._is_switching = self._workload.owed(self.place), False, True
+        owed = self._workload.owed(self.place)
+        self._is_switching = True
+        dismissed = False
         try:
             if target_of(new.settings, new.info.collection, new.info.name) != presence.target:
                 presence = Presence(self._state, new.settings, new.info, self._workload.kind)
             self._serve_metrics(new.settings)
             dismissed = True
             desk.serve(None)
-            old.scheduler.dismiss()  # First, since the device may not hold both models.
+            old.scheduler.dismiss()  # This comes first, as the device may not hold both models.
             while old.scheduler.has_workers:
                 yield SOON
             old.scheduler.rest()

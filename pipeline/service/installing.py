@@ -22,17 +22,18 @@ def installation_for(
     settings = config.load_settings(replace(flags, config=file), {"state_dir": usual.state_dir})
     if sync:
         _check_sync(file, input, cron_user)
+        usual = usual._replace(input="")
     return usual._replace(
         config=str(file),
         state_dir=settings.state_dir,
-        input=os.path.abspath(input) if input else "" if sync else usual.input,
+        input=os.path.abspath(input) if input else usual.input,
         feeder=cron_user or usual.feeder,
         sync=sync,
     )
 
 
 def install(setup: Installation, root: Path) -> Iterator[str]:
-    """Says what it has done to each file."""
+    """Write the files, and yield a line about each."""
     credential = root / setup.credential.lstrip("/")
     try:
         units.check_state_is_its_own(setup, root)
@@ -57,19 +58,21 @@ def install(setup: Installation, root: Path) -> Iterator[str]:
 def next_steps(setup: Installation) -> str:
     users = units.USER if setup.sync else f"{units.USER} and {setup.feeder}"
     reader = units.USER if setup.sync else setup.feeder
-    reading = f",\n     and that {reader} can read {setup.input} (--input names another)"
-    timer = (
-        f"\nTo use the timer and not cron: delete /etc/cron.d/{setup.stem}, and enable "
-        f"{setup.stem}-submit.timer."
-    )
+    reading = timer = ""
+    if setup.input:
+        reading = f",\n     and that {reader} can read {setup.input} (--input names another)"
+    if not setup.sync:
+        timer = (
+            f"\nTo use the timer and not cron: delete /etc/cron.d/{setup.stem}, and enable "
+            f"{setup.stem}-submit.timer."
+        )
     return f"""
 Next:
   1. Put the MongoDB URI, or the word private, into {setup.credential}
-  2. Check that {users} can read the config and run {setup.command[0]}{reading * bool(setup.input)}.
+  2. Check that {users} can read the config and run {setup.command[0]}{reading}.
   3. sudo systemd-sysusers && sudo systemd-tmpfiles --create {setup.stem}.conf
   4. sudo systemctl daemon-reload && sudo systemctl enable --now {setup.unit}
-  5. sudo {shlex.join([*setup.command, "status", "--state-dir", setup.state_dir])}\
-{timer * (not setup.sync)}"""
+  5. sudo {shlex.join([*setup.command, "status", "--state-dir", setup.state_dir])}{timer}"""
 
 
 def _config_file(flags: config.Flags, usual: Installation) -> Path:
@@ -77,7 +80,8 @@ def _config_file(flags: config.Flags, usual: Installation) -> Path:
     if usual.name and not flags.config:
         if os.path.isfile(usual.config):
             return Path(usual.config)
-        found = None if found == config.SYSTEM_CONFIG else found  # That is the first job's.
+        if found == config.SYSTEM_CONFIG:  # That file belongs to the host's first job.
+            found = None
     if found is None:
         raise UsageError(
             f"The service needs a config file. Write {usual.config}, or pass --config."

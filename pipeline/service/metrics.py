@@ -15,13 +15,18 @@ from pipeline.service.status import status_of
 from pipeline.state.folder import StateFolder
 from pipeline.state.ledger import Ledger
 
+_STATES = "queued", "running", "done", "failed", "cancelled"
+# By a figure's key in the status: its gauge's name and help text.
 _OVERALL = {
     "backlog": ("backlog_submissions", "Submissions that are queued or running."),
-    "oldest_waiting_seconds": ("oldest_waiting_age_seconds", "Age of the oldest of them."),
+    "oldest_waiting_seconds": (
+        "oldest_waiting_age_seconds",
+        "Age of the oldest submission that is queued or running.",
+    ),
     "last_success_seconds": ("last_success_age_seconds", "Time since a submission last finished."),
     "open_failures": ("open_failures", "Failed records that no later run has closed."),
-    "records_per_second": ("records_per_second", "The current rate."),
-    "seconds_left": ("time_left_seconds", "Estimate for the running submission."),
+    "records_per_second": ("records_per_second", "Rate of the running submission."),
+    "seconds_left": ("time_left_seconds", "Estimated time left for the running submission."),
 }
 _BY_STAGE = {
     "workers": ("stage_workers", "Tasks that the stage may work on at once."),
@@ -38,12 +43,12 @@ _BY_DEVICE = {
 }
 
 _OF_CALLS = {
-    "per_second": ("calls_per_second", "Over the last ten seconds."),
-    "median_seconds": ("call_median_seconds", "Of those."),
-    "p99_seconds": ("call_p99_seconds", "Of those."),
-    "waiting": ("call_waiting_records", "Accepted, and not yet answered."),
-    "answered": ("calls_answered", "Since the start."),
-    "refused": ("calls_refused", "With 429, since the start."),
+    "per_second": ("calls_per_second", "Rate of calls over the last ten seconds."),
+    "median_seconds": ("call_median_seconds", "Median time of a call in the last ten seconds."),
+    "p99_seconds": ("call_p99_seconds", "99th percentile of call times in the last ten seconds."),
+    "waiting": ("call_waiting_records", "Records of calls that are accepted but not yet answered."),
+    "answered": ("calls_answered", "Calls answered since the start."),
+    "refused": ("calls_refused", "Calls refused with status 429 since the start."),
 }
 _OF_SYNC = {"lag_seconds": ("sync_lag_seconds", "How far the results may be behind the source.")}
 
@@ -88,17 +93,13 @@ class Metrics(Collector):
         slowest = ((each["name"], each["name"] == status["bottleneck"]) for each in stages)
         yield _labelled("bottleneck", "1 for the slowest stage.", "stage", slowest)
         states = [each["state"] for each in status["submissions"]]
-        tally = (
-            (each, states.count(each))
-            for each in ("queued", "running", "done", "failed", "cancelled")
-        )
+        tally = ((state, states.count(state)) for state in _STATES)
         yield _labelled("submissions", "Submissions within keep_days.", "state", tally)
         started = [each for each in status["submissions"] if each["started"]]
         started.sort(key=lambda each: each["started"])
-        counts = ((name, each[name]) for each in started[-1:] for name in COUNTS)
-        yield _labelled(
-            "submission_records", "Of the running or the latest submission.", "count", counts
-        )
+        counts = [(name, started[-1][name]) for name in COUNTS] if started else []
+        text = "Records of the running or the latest submission, by outcome."
+        yield _labelled("submission_records", text, "count", counts)
 
 
 def _labelled(

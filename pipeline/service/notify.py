@@ -13,7 +13,7 @@ class Notifier:
         address = os.environ.get("NOTIFY_SOCKET", "")
         self._address = "\0" + address[1:] if address.startswith("@") else address
         watchdog_seconds = int(os.environ.get("WATCHDOG_USEC", 0)) / 1e6
-        self.beat_seconds = min(2.0, watchdog_seconds / 4 or 2.0)
+        self.beat_seconds = min(2.0, watchdog_seconds / 4) if watchdog_seconds else 2.0
         self._beat_at = 0.0
         self._starting, self._stopping = True, False
 
@@ -36,7 +36,7 @@ class Notifier:
         self._starting, self._stopping = False, True
 
     def beat(self, status: str) -> None:
-        """Called from the supervisor's own loop, so that the watchdog proves that it turns."""
+        """The supervisor's own loop calls this, so the watchdog notices if that loop hangs."""
         if time.monotonic() - self._beat_at >= self.beat_seconds:
             self._beat_at = time.monotonic()
             # A model may load for longer than the unit's start limit; load_seconds limits that.

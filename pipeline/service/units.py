@@ -51,12 +51,12 @@ def usual_installation(python: str, name: str | None = None) -> Installation:
             f"{name!r} cannot name a service. Use up to 32 letters, digits, - and _, starting "
             "with a letter or a digit."
         )
-    # -P: nothing in the working folder stands in for us.
+    # With -P, no module in the working folder can be imported in place of ours.
     return _in_usual_places([python, "-P", "-m", "pipeline"], name or "")
 
 
 def service_files(setup: Installation) -> dict[str, str | None]:
-    """Their texts, by their paths from the root. None is for a file that must not be there."""
+    """Each file's text, by its path from the root. None marks a file that must be removed."""
     for text in (*setup.command, setup.config, setup.state_dir, setup.input):
         if not text.isprintable() or "\\" in text:
             raise UsageError(f"{text!r} holds a backslash or a control character. Rename it.")
@@ -64,17 +64,20 @@ def service_files(setup: Installation) -> dict[str, str | None]:
         raise UsageError(f"systemd will not run {setup.command[0]}, as it holds a quote. Move it.")
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_-]{0,30}", setup.feeder):
         raise UsageError(f"{setup.feeder!r} is not a user's name.")
-    feeding = {
-        f"{_UNITS}/{setup.stem}-submit.service": _submit_service,
-        f"{_UNITS}/{setup.stem}-submit.timer": _timer,
-        f"etc/cron.d/{setup.stem}": _cron,
-    }
-    return {
-        **(_instance(setup) if setup.name else {f"{_UNITS}/pipeline.service": _service(setup)}),
-        **{path: None if setup.sync else text_of(setup) for path, text_of in feeding.items()},
-        f"etc/sysusers.d/{setup.stem}.conf": _users(setup),
-        f"etc/tmpfiles.d/{setup.stem}.conf": _state_folder(setup),
-    }
+    files: dict[str, str | None] = {}
+    if setup.name:
+        files.update(_instance(setup))
+    else:
+        files[f"{_UNITS}/pipeline.service"] = _service(setup)
+    for path, text_of in (
+        (f"{_UNITS}/{setup.stem}-submit.service", _submit_service),
+        (f"{_UNITS}/{setup.stem}-submit.timer", _timer),
+        (f"etc/cron.d/{setup.stem}", _cron),
+    ):
+        files[path] = None if setup.sync else text_of(setup)
+    files[f"etc/sysusers.d/{setup.stem}.conf"] = _users(setup)
+    files[f"etc/tmpfiles.d/{setup.stem}.conf"] = _state_folder(setup)
+    return files
 
 
 def check_state_is_its_own(setup: Installation, root: Path) -> None:
@@ -242,8 +245,10 @@ def _cron(setup: Installation) -> str:
 
 
 def _users(setup: Installation) -> str:
-    feeder = f'u {setup.feeder} - "submits to the pipeline daemon"\nm {setup.feeder} {USER}\n'
-    return f'u {USER} - "pipeline daemon"\n' + feeder * (setup.feeder != USER and not setup.sync)
+    lines = f'u {USER} - "pipeline daemon"\n'
+    if setup.feeder != USER and not setup.sync:
+        lines += f'u {setup.feeder} - "submits to the pipeline daemon"\nm {setup.feeder} {USER}\n'
+    return lines
 
 
 def _state_folder(setup: Installation) -> str:
