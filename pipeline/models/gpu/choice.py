@@ -43,7 +43,7 @@ def _chosen(model: HubModel, device: str, precision: str) -> Execution:
 
 
 def _widths() -> list[str]:
-    """By the range of their numbers, the narrowest first."""
+    """The floating-point types that this card has, from the narrowest range to the widest."""
     if torch.cuda.is_bf16_supported(including_emulation=False):
         return ["float16", "bfloat16", "float32"]
     return ["float16", "float32"]
@@ -60,7 +60,7 @@ def _fastest(model: HubModel, device: str) -> Execution:
 def _first_that_passes(
     model: HubModel, device: str, widths: list[str], passes: Callable[[Array], object]
 ) -> Execution:
-    """The last is taken unchecked. Each is freed in turn, as the card may not hold two."""
+    """The last type is not checked. A network that fails is freed before the next is loaded."""
     for arithmetic in widths[:-1]:
         choice = _choice(model, device, arithmetic)
         if passes(choice.network(probes_for(model))):
@@ -76,8 +76,14 @@ def _choice(model: HubModel, device: str, arithmetic: str, with_graphs: bool = T
     if arithmetic == "float32":
         return Execution(arithmetic, network)
     wider = _widths()[1] if arithmetic == "float16" else "float32"
-    # Graphs can be recorded only while no other thread uses CUDA.
-    return Execution(arithmetic, network, lambda: _choice(model, device, wider, with_graphs=False))
+
+    def widened() -> Execution:
+        # Any thread may call this, and each has a current device of its own. There are no graphs,
+        # as they can be recorded only while no other thread uses CUDA.
+        with torch.cuda.device(device):
+            return _choice(model, device, wider, with_graphs=False)
+
+    return Execution(arithmetic, network, widened)
 
 
 def _network(model: HubModel, device: str, dtype: torch.dtype, with_graphs: bool) -> Network:
