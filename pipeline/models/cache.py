@@ -73,7 +73,7 @@ def model_files(folder: Path) -> list[Path]:
 
 
 def _entry(model: HubModel, name: str) -> Path:
-    # Finding a library's file is far quicker than asking for its version, and tells as much.
+    # A library's file stands for its version, which takes far longer to look up.
     specs = (importlib.util.find_spec(library) for library in _LIBRARIES)
     files = [Path(spec.origin) for spec in specs if spec and spec.origin]
     facts: list[object] = [_FORMAT, model.task, name, sorted(cpu_features())]

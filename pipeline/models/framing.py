@@ -1,7 +1,8 @@
 """Turns images into a network's inputs.
 
-They are usually bytes of one size: a quarter of what floats would take, and made without importing
-transformers. If the model's processor does more than resize and crop, they are what it gives.
+The inputs are usually uint8 arrays of one size. These take a quarter of the room that floats would,
+and making them needs no import of transformers. If the model's processor does more than resize and
+crop, the inputs are the processor's own output.
 """
 
 from collections.abc import Callable
@@ -27,7 +28,7 @@ def image_inputs(model: HubModel) -> Callable[[Image.Image], Any]:
 
 
 def framed(framing: Framing, image: Image.Image) -> Array:
-    """Height, width, and red, green and blue."""
+    """The resized and cropped pixels, as an array of height by width by red, green and blue."""
     size, resized = framing.size, framing.resized
     if isinstance(resized, int):
         width, height = (int(resized * side / min(image.size)) for side in image.size)

@@ -24,7 +24,7 @@ def read_json(file: Path) -> Any:
 def model_folder(name: str, revision: str, task: str, may_have_moved: bool = False) -> Path:
     """A model that is wholly cached is used as it is, so that a worker needs no network.
 
-    `may_have_moved`: ask the hub all the same, if it is in reach, where a branch or a tag is now.
+    With `may_have_moved`, the hub is asked where a branch or a tag points now, if it is in reach.
     """
     if revision and os.path.isdir(name):
         raise UsageError(f"The model {name!r} is a folder, so it has no revision {revision!r}.")
@@ -35,8 +35,10 @@ def model_folder(name: str, revision: str, task: str, may_have_moved: bool = Fal
             raise FileNotFoundError("There is no such folder.")
         else:
             cached = _cached(name, revision or "main", task)
-            is_settled = cached and (not may_have_moved or cached.name == revision)
-            folder = cached if cached and is_settled else _downloaded(name, revision, task)
+            if cached and (cached.name == revision or not may_have_moved):
+                folder = cached
+            else:
+                folder = _downloaded(name, revision, task)
         if not any((folder / file).exists() for file in ("config.json", "modules.json")):
             raise FileNotFoundError("It has no config.json.")
         return folder
@@ -66,14 +68,15 @@ def cached_commit(name: str, revision: str) -> str:
 
 
 def _repository(name: str) -> Path:
-    """It follows the cache's documented layout, as the library's lookup imports an HTTP client."""
+    """The model's folder in the cache. The library's own lookup would import an HTTP client."""
     from huggingface_hub import constants
 
     return Path(constants.HF_HUB_CACHE, "--".join(["models", *name.split("/")]))
 
 
 def _cached(name: str, revision: str, task: str) -> Path | None:
-    snapshot = _repository(name) / "snapshots" / (commit := cached_commit(name, revision))
+    commit = cached_commit(name, revision)
+    snapshot = _repository(name) / "snapshots" / commit
     return snapshot if commit and not _lacking(name, snapshot, task) else None
 
 
@@ -84,7 +87,7 @@ def _downloaded(name: str, revision: str, task: str) -> Path:
 
     disable_progress_bars()  # Each worker's bars would be drawn over the run's own.
     with contextlib.ExitStack() as stack:
-        # The whole pool comes here at once. Those who wait find the files there.
+        # Every worker comes here at once. One downloads, and the others wait for its files.
         with contextlib.suppress(OSError):  # The cache may be read-only, or another user's.
             os.makedirs(constants.HF_HUB_CACHE, exist_ok=True)
             lock = Lock(Path(constants.HF_HUB_CACHE).with_name("pipeline-download.lock"))
@@ -122,14 +125,16 @@ def _lacking(name: str, snapshot: Path, task: str) -> list[str]:
     """
     absent = snapshot.parent.parent / ".no_exist" / snapshot.name
     files = (str(file.relative_to(snapshot)) for file in _shaping_files(snapshot, task))
-    unknown = [file for file in files if not any((f / file).exists() for f in (snapshot, absent))]
+    unknown = [
+        file for file in files if not ((snapshot / file).exists() or (absent / file).exists())
+    ]
     if unknown and (listed := _listed_files(name, snapshot.name)):
         unknown = [file for file in unknown if file in listed]
     return unknown if _has_weights(_network_folder(snapshot)) else [*unknown, _WEIGHTS[0]]
 
 
 def _shaping_files(snapshot: Path, task: str) -> Iterator[Path]:
-    """The libraries use a default in place of each of these, without a word."""
+    """The files that affect results. If one is absent, the libraries silently use defaults."""
     folder = _network_folder(snapshot)
     yield folder / "config.json"
     if task.endswith("-images"):

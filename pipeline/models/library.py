@@ -16,7 +16,7 @@ from pipeline.models.probes import probes_for
 from pipeline.models.reference.loading import load_reference
 from pipeline.models.tokens import unpack_text
 
-# A GPU needs large pieces to be full. They also bound its memory, whatever a batch holds.
+# A GPU needs large pieces to keep it busy. The limits also bound its memory, whatever the batch.
 LIMITS = {"cpu": Limits(1024, 32, 0.0, images=8), "cuda": Limits(2**15, 256, 0.15, images=256)}
 
 
@@ -66,9 +66,12 @@ class LibraryNetwork:
         for at, features in enumerate(inputs):
             by_shapes[tuple(each.shape for each in features.values())].append(at)
         for alike in map(numpy.array, by_shapes.values()):
-            for places in (alike[each] for each in evenly(len(alike), limits.images)):
-                names = inputs[places[0]]
-                joined = {x: numpy.concatenate([inputs[at][x] for at in places]) for x in names}
+            for part in evenly(len(alike), limits.images):
+                places = alike[part]
+                joined = {
+                    name: numpy.concatenate([inputs[at][name] for at in places])
+                    for name in inputs[places[0]]
+                }
                 yield places, self._rows_of(joined)
 
     def _of_texts(self, inputs: list[bytes], limits: Limits) -> Iterator[tuple[Array, Tensor]]:
@@ -84,17 +87,15 @@ class LibraryNetwork:
                 yield numpy.array(alike)[own], self._rows_of(features)
 
     def _rows_of(self, features: dict[str, Any]) -> Tensor:
-        moved = {
-            name: to_device(each, self._device)
-            if isinstance(each, Tensor | numpy.ndarray)
-            else each
-            for name, each in features.items()
-        }
+        moved = dict(features)
+        for name, each in features.items():
+            if isinstance(each, Tensor | numpy.ndarray):
+                moved[name] = to_device(each, self._device)
         rows: Tensor = self.module.rows(moved)
         return rows
 
     def _ignores_padding(self, dtype: torch.dtype) -> bool:
-        """Convolutions and Fourier transforms read it, and some classifiers cannot tell it."""
+        """Convolutions and Fourier transforms read padding, and so do some classifiers."""
         probes = probes_for(self._model)
         pair = [probes[1], probes[-2]]  # A short text, and one several times as long.
         padded = self._rows(pair, self._limits._replace(tokens=2**30, padding_tokens=2**30))

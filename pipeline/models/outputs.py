@@ -21,14 +21,13 @@ class Execution(NamedTuple):
 
     arithmetic: str
     network: Network
-    wider: "Callable[[], Execution] | None" = (
-        None  # Loads it again, in a type that overflows later.
-    )
+    # This loads the model again, in a type with a wider range.
+    wider: "Callable[[], Execution] | None" = None
     note: str = ""  # For the run's closing lines.
 
 
 class Closeness(Struct):
-    """Of rounded rows to float32's."""
+    """How close the rows from a lower precision are to those from float32."""
 
     text: str
     is_alike: bool  # As `precision=fastest` promises.
@@ -83,11 +82,12 @@ class Labels:
     def closeness(self, logits: Array, expected: Array) -> Closeness:
         same = int((logits.argmax(1) == expected.argmax(1)).sum())
         moved = float(numpy.abs(self._scores(logits) - self._scores(expected)).max())
-        # A sure score hides a large error in its logit, and the probes' are mostly sure. So the
-        # test is what their errors would do to a score near a half, which moves a quarter as far.
+        # A score near 0 or 1 hides a large error in its logit, and most of the probes' scores are.
+        # So we test what the errors would do to a score near 0.5, which moves a quarter as far.
         errors = numpy.take_along_axis(logits - expected, numpy.argsort(-expected)[:, :2], 1)
         worst = float(numpy.abs(numpy.diff(errors) if self.is_one_of_many else errors).max())
-        worst /= 1 if self._is_regression else 4
+        if not self._is_regression:
+            worst /= 4
         return Closeness(
             f"gave {same} of {len(logits)} the label that float32 does, with scores within "
             f"{moved:.3f}",

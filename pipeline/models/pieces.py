@@ -10,11 +10,11 @@ from pipeline.models.wordpiece import TOKEN_BYTES
 
 
 class Limits(NamedTuple):
-    """Of one piece. Its padding may reach the larger of the two allowances."""
+    """The limits on one piece. Its padding may reach the larger of the two allowances."""
 
     tokens: int
     padding_tokens: int
-    padding_share: float  # Of its real tokens.
+    padding_share: float  # A share of the piece's real tokens.
     images: int
 
 

@@ -84,7 +84,7 @@ def plain_settings(folder: Path) -> PlainSettings | None:
 
 
 def _of_a_bare_network(folder: Path, config: dict[str, Any]) -> PlainSettings | None:
-    """sentence-transformers takes the mean, unless it generates text or has a chat template."""
+    """sentence-transformers takes the mean, unless the model generates text or has a template."""
     generates = any(name.endswith("ForCausalLM") for name in config.get("architectures") or ())
     has_template = any(folder.glob("chat_template.*"))
     has_template |= "chat_template" in read_json(folder / "tokenizer_config.json")

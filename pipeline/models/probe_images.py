@@ -21,11 +21,12 @@ def _clouds(chance: np.random.Generator, cells: int) -> Image.Image:
 
 
 def _shapes(chance: np.random.Generator, count: int) -> Image.Image:
-    """Ever smaller ones that hide each other, as the things in a photograph do."""
+    """Ever smaller shapes that hide each other, as the things in a photograph do."""
     image = _clouds(chance, 2)
     draw = ImageDraw.Draw(image)
     for number in range(count):
-        (x, y), radius = chance.integers(_SIDE, size=2).tolist(), 80 / (1 + number) ** 0.5
+        x, y = chance.integers(_SIDE, size=2).tolist()
+        radius = 80 / (1 + number) ** 0.5
         shape = draw.ellipse if number % 3 else draw.rectangle
         colour = tuple(chance.integers(256, size=3).tolist())
         shape((x - radius, y - radius, x + radius, y + radius), colour)

@@ -30,7 +30,7 @@ TEXTS = [
 
 
 def probes_for(model: HubModel) -> list[Any]:
-    """As the network takes them. The last text is long enough to outgrow a window of attention."""
+    """The probes as the network's inputs. The last text is longer than any attention window."""
     if model.takes_images:
         from pipeline.models.framing import image_inputs
         from pipeline.models.probe_images import probe_images

@@ -1,7 +1,7 @@
 """Turns texts into a network's inputs, which are bytes.
 
-They are usually the text's int32 tokens. If the model needs more than tokens, such as a chat
-template or the length of its prompt, they are the text itself, for the reference to tokenize.
+An input is usually the text's int32 tokens. If the model needs more than tokens, such as a chat
+template or the length of its prompt, the input is the text itself, for the reference to tokenize.
 """
 
 import struct

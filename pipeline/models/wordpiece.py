@@ -19,7 +19,7 @@ def tokenizing_with(tokenizer: Any) -> Tokenize:
 
 
 class WordCache(dict[str, bytes]):
-    """The tokens of what stands between spaces. The library gives each, the first time."""
+    """The tokens of each word, as split at spaces. The library tokenizes a word only once."""
 
     def __init__(self, tokenizer: Any, opening: bytes, closing: bytes) -> None:
         self._tokenizer, self._opening, self._closing = tokenizer, opening, closing

@@ -24,7 +24,8 @@ from pipeline.models.outputs import Closeness, Execution, closeness
 from pipeline.models.probes import probes_for
 
 GRAPH, EXPECTED, VERDICT = "model.xml", "expected.npy", "verdict.json"
-_MOST_KEPT_TWICE = 2**28  # A compiled graph has its own copy of the weights.
+# A compiled graph has its own copy of the weights, so it is cached only up to this size.
+_MOST_CACHED_BYTES = 2**28
 
 
 class ExportVerdict(Struct):
@@ -50,7 +51,8 @@ def choose_on_cpu(model: HubModel, precision: str) -> Execution:
         arithmetic = next((x for x in _quicker(model) if export.closeness(x).is_alike), FLOAT32)
         return export.choice(arithmetic, f"precision=fastest chose {arithmetic.name}.")
     if precision == "int8":
-        found = export.closeness(arithmetic := int8.quickest())
+        arithmetic = int8.quickest()
+        found = export.closeness(arithmetic)
         if found.is_usable:
             return export.choice(arithmetic, f"On its probes, precision=int8 {found.text}.")
         log.warn(f"The model runs in float32. On its probes, precision=int8 {found.text}.")
@@ -68,7 +70,7 @@ def choose_on_cpu(model: HubModel, precision: str) -> Execution:
 
 
 def _quicker(model: HubModel) -> list[Arithmetic]:
-    """Than float32, the quickest first."""
+    """The kinds of arithmetic that beat float32 on this CPU, the quickest first."""
     found = [BFLOAT16] if "bfloat16" in cpu_features() else []
     if "vnni" in cpu_features() and not model.takes_images:
         found.append(int8.IN_SMALL_GROUPS)
@@ -96,7 +98,7 @@ class _Export:
         wider = None if arithmetic is FLOAT32 else lambda: self.choice(FLOAT32)
         is_rounded = arithmetic.name == "int8"
         folder = self._checked(arithmetic) if is_rounded else self._folder
-        is_small = (folder / GRAPH).with_suffix(".bin").stat().st_size < _MOST_KEPT_TWICE
+        is_small = (folder / GRAPH).with_suffix(".bin").stat().st_size < _MOST_CACHED_BYTES
         keeping = partial(cache.built, self._model) if is_small else None
         network = CompiledNetwork(folder / GRAPH, arithmetic, self.verdict.may_pad, keeping)
         return Execution(arithmetic.name, network, wider, note)
@@ -106,7 +108,7 @@ class _Export:
         return msgspec.json.decode(file.read_bytes(), type=Closeness)
 
     def _checked(self, arithmetic: Arithmetic) -> Path:
-        """The entry with its closeness to float32, and with its own graph if it has one."""
+        """The cache's entry that says how close this is to float32. For int8 it has the graph."""
 
         def build(draft: Path) -> None:
             probes, folder = probes_for(self._model), self._folder

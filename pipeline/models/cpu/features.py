@@ -8,7 +8,7 @@ from pathlib import Path
 
 @cache
 def cpu_features() -> frozenset[str]:
-    """Some of "bfloat16" and "vnni", which is for 8-bit integers."""
+    """Which of "bfloat16" and "vnni" (instructions for 8-bit integers) this CPU has."""
     if os.environ.get("ONEDNN_MAX_CPU_ISA") == "AVX2":  # The runtime's kernels obey this.
         return frozenset()
     with Path("/proc/cpuinfo").open() as lines:

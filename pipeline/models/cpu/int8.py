@@ -1,6 +1,7 @@
 """Marks an exported model's linear layers for OpenVINO's 8-bit kernels.
 
-In either form a text's result does not depend on the rest of its batch.
+Whether the scales are found at run time or fixed beforehand, a text's result does not depend on
+the rest of its batch.
 """
 
 from collections import defaultdict
@@ -53,7 +54,7 @@ def _weights(layer: Any) -> Array:
 
 
 def _rounded(weights: Array, most: int) -> tuple[Array, Array]:
-    """Whole numbers up to `most`, and the scale of each output's."""
+    """The weights as whole numbers up to `most`, and the scale for each output."""
     scales = numpy.abs(weights).max(1, keepdims=True).clip(1e-12) / most
     return numpy.rint(weights / scales), scales
 

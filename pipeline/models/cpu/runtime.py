@@ -18,7 +18,7 @@ from pipeline.models.card import Array
 from pipeline.models.pieces import Limits, pieces_of
 from pipeline.policy.budget import cpu_lanes
 
-# Gives the cache's entry of a name, which the function fills if it is absent.
+# It takes a name and a function that fills a folder, and gives the cache's entry of that name.
 Keeping = Callable[[str, Callable[[Path], None]], Path]
 
 _COMPILED = "model.blob"
@@ -68,7 +68,7 @@ class CompiledNetwork:
     def __init__(
         self, graph: Any, arithmetic: Arithmetic, may_pad: bool, keeping: Keeping | None = None
     ) -> None:
-        """`keeping` keeps the compiled graph, which then loads in a third of the time."""
+        """`keeping` caches the compiled graph, which then loads in a third of the time."""
         cores = 1 if _only_one_thread.get() else usable_cores().value
         cores = threads.users_count(threads.OPENVINO) or cores
         self._streams = cpu_lanes(cores, thread_safe=True)

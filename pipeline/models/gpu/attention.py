@@ -24,8 +24,10 @@ def with_mask(projected: Tensor, layout: PackedLayout, bias: Tensor | None) -> T
 
 
 def by_bounds(projected: Tensor, layout: PackedLayout, bias: Tensor | None) -> Tensor:
-    """For CUDA: one kernel that reads the texts' bounds. Unlike flash attention's, it takes
-    float32 and older cards. It leaves the rows that are left over unwritten."""
+    """One CUDA kernel that reads the texts' bounds, and leaves the unused rows unwritten.
+
+    Unlike flash attention, it works in float32 and on older cards.
+    """
     if bias is not None:  # The kernel takes a bias or bounds, but not both.
         return with_mask(projected, layout, bias)
     query, key, value = projected[None].unbind(2)

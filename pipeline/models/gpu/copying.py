@@ -7,7 +7,7 @@ from pipeline.models.card import Array
 
 
 def to_device(values: Array | Tensor, device: torch.device) -> Tensor:
-    """Nothing waits for the copy."""
+    """Start the copy, and return without waiting for it."""
     tensor = torch.as_tensor(values)
     if device.type == "cpu":
         return tensor

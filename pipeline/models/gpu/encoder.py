@@ -24,7 +24,7 @@ from pipeline.models.pooling import pooled
 Finish = Callable[[Tensor, Tensor], Tensor]
 
 _MOST_ROWS = 2**15  # Enough to fill a card. More would only take memory.
-_MOST_CELLS = 2 * _MOST_ROWS  # Of a piece once it is padded for pooling.
+_MOST_CELLS = 2 * _MOST_ROWS  # The most tokens in a piece once it is padded for pooling.
 
 
 def own_encoder(model: HubModel, device: str, dtype: torch.dtype) -> "Encoder | None":
@@ -85,7 +85,8 @@ class Encoder:
         """A row for each slot. It never waits for the device."""
         states = functional.embedding(layout.ids, self._words)
         states += functional.embedding(self._positions_in(layout), self._positions)
-        states, bias = self._normed(states, self._first_norm), self._bias_for(layout.shape.width)
+        states = self._normed(states, self._first_norm)
+        bias = self._bias_for(layout.shape.width)
         for matrices, (attention_norm, last_norm) in zip(self._matrices, self._norms, strict=True):
             projections, mixing, widening, narrowing = matrices
             projected = functional.linear(states, *projections)
@@ -98,7 +99,7 @@ class Encoder:
 
     def _shape_for(self, lengths: Array) -> PackedShape:
         ends, width = lengths.cumsum(), max(1, int(lengths[0]))
-        # Equal pieces, as a small last one would be slow.
+        # The pieces are of equal size, as a small last one would be slow.
         aim = ends[-1] / max(1, -(-ends[-1] // _MOST_ROWS))
         slots = min(int(ends.searchsorted(aim)) + 1, max(1, _MOST_CELLS // width))
         return PackedShape(max(1, int(ends[slots - 1])), slots, width)

@@ -1,4 +1,4 @@
-"""Replays an encoder as CUDA graphs. A small one's kernels take less time than launching them."""
+"""Replays an encoder as CUDA graphs. A small model's kernels take longer to launch than to run."""
 
 import threading
 from collections.abc import Iterator
@@ -10,6 +10,7 @@ from torch import Tensor
 from pipeline.models.card import Array
 from pipeline.models.gpu.encoder import Encoder
 from pipeline.models.gpu.packing import PackedLayout, PackedShape, pieces
+from pipeline.models.wordpiece import TOKEN_BYTES
 
 cuda: Any = torch.cuda
 
@@ -20,14 +21,17 @@ _WIDTHS = (16, 32, 64, 128, 256, 512)
 
 class _Graph(NamedTuple):
     recording: Any
-    numbers: Tensor  # It reads these,
-    rows: Tensor  # and writes these.
+    numbers: Tensor  # Its input.
+    rows: Tensor  # Its output.
 
 
 class Graphs:
-    """All are recorded at load, while no other thread uses CUDA. They share their memory, so
-    replays take turns: on the host by a lock, and on the device by an event. Nothing waits for the
-    device, and the copies to and from it, on each caller's stream, overlap the replays."""
+    """An encoder's graphs, which are all recorded at load, while no other thread uses CUDA.
+
+    The graphs share their memory, so replays take turns: on the host by a lock, and on the device
+    by an event. Nothing waits for the device. The copies to and from it run on each caller's
+    stream, and overlap the replays.
+    """
 
     @torch.inference_mode()
     def __init__(self, encoder: Encoder, most_tokens: int) -> None:
@@ -47,7 +51,8 @@ class Graphs:
 
     @torch.inference_mode()
     def __call__(self, tokens: list[bytes]) -> Tensor:
-        if max(map(len, tokens)) > 4 * max(self._shapes):  # Its kernels outlast their launches.
+        # No graph is wide enough for a long text, whose kernels run for long enough without one.
+        if max(map(len, tokens)) > TOKEN_BYTES * max(self._shapes):
             return self._encoder(tokens)
         cut = pieces(tokens, self._shape_for, self._encoder.device)
         sample = self._graphs[cut[0].shape].rows
@@ -61,7 +66,7 @@ class Graphs:
                     graph.numbers.copy_(piece.numbers)
                     graph.recording.replay()
                     result.index_copy_(0, piece.places, graph.rows[: len(piece.lengths)])
-            finally:  # Running out of memory half way leaves replays on their way too.
+            finally:  # Even if memory ran out half way, the earlier replays are still running.
                 self._last_replay = stream.record_event()
         return result
 
@@ -71,20 +76,22 @@ class Graphs:
         source = b"".join(probes) * longest
         for rows, _, width in self._graphs:
             lengths = [max(1, width - number % 2) for number in range(rows // width)]
-            yield [source[4 * at : 4 * (at + length)] for at, length in enumerate(lengths)]
+            yield [
+                source[TOKEN_BYTES * at : TOKEN_BYTES * (at + length)]
+                for at, length in enumerate(lengths)
+            ]
 
     def _record(self, shape: PackedShape, stream: Any, pool: Any) -> _Graph:
         numbers = torch.zeros(shape.size, dtype=torch.int32, device=self._encoder.device)
-        self._encoder.run(
-            PackedLayout(shape, numbers)
-        )  # What libraries do once cannot be recorded.
+        # Run it once first, as the libraries' own initialisation cannot be recorded.
+        self._encoder.run(PackedLayout(shape, numbers))
         recording = cuda.CUDAGraph()
         with cuda.graph(recording, pool=pool, stream=stream):
             rows = self._encoder.run(PackedLayout(shape, numbers))
         return _Graph(recording, numbers, rows)
 
     def _shape_for(self, lengths: Array) -> PackedShape:
-        """The largest that would be nearly full, or else the smallest."""
+        """The largest shape that these texts would nearly fill, or else the smallest."""
         shapes = next(each for width, each in self._shapes.items() if width >= lengths[0])
         for shape in reversed(shapes):
             crowded = shape.width <= _WIDTHS[0] and len(lengths) >= shape.slots

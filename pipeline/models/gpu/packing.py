@@ -10,6 +10,7 @@ from torch import Tensor
 
 from pipeline.models.card import Array
 from pipeline.models.gpu.copying import to_device
+from pipeline.models.wordpiece import TOKEN_BYTES
 
 
 class PackedShape(NamedTuple):
@@ -19,7 +20,7 @@ class PackedShape(NamedTuple):
 
     @property
     def size(self) -> int:
-        """Of a piece in this shape: its tokens, the bounds of its texts, and their places."""
+        """How many numbers a piece has: its tokens, the bounds of its texts, and their places."""
         return self.rows + 2 * self.slots + 1
 
 
@@ -39,8 +40,8 @@ Shaper = Callable[[Array], PackedShape]
 
 
 def pieces(tokens: list[bytes], shaper: Shaper, device: torch.device) -> list[Piece]:
-    """They reach the device in one copy on the current stream, which nothing waits for."""
-    lengths = numpy.fromiter(map(len, tokens), numpy.int64, len(tokens)) // 4
+    """Cut the batch, and start one copy of all its pieces on the current stream."""
+    lengths = numpy.fromiter(map(len, tokens), numpy.int64, len(tokens)) // TOKEN_BYTES
     order = numpy.argsort(-lengths, kind="stable")
     ids = numpy.frombuffer(b"".join(map(tokens.__getitem__, order.tolist())), numpy.int32)
     lengths = lengths[order]
@@ -49,7 +50,8 @@ def pieces(tokens: list[bytes], shaper: Shaper, device: torch.device) -> list[Pi
     sizes = [shape.size for shape, _, _ in cuts]
     staged = free = numpy.zeros(sum(sizes), numpy.int32)
     for shape, first, end in cuts:
-        used, own_bounds = bounds[end] - bounds[first], free[shape.rows :][: shape.slots + 1]
+        used = bounds[end] - bounds[first]
+        own_bounds = free[shape.rows :][: shape.slots + 1]
         free[:used] = ids[bounds[first] : bounds[end]]
         own_bounds[:] = used
         own_bounds[: end - first] = bounds[first:end] - bounds[first]

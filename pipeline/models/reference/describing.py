@@ -24,16 +24,18 @@ _TURNING_POINTS = (
     "original_max_position_embeddings",
 )
 _IMAGE_SIZES = (96, 64), (61, 333), (500, 375), (7, 5)
-_MOST_LEVELS_OFF = 0.1  # Of 255.
+_MOST_LEVELS_OFF = 0.1  # The most that a framed pixel may differ, on a scale of 0 to 255.
 
 
 @torch.inference_mode()
 def save_card(model: HubModel, folder: Path) -> None:
     card = Card()
     if model.takes_images:
-        _describe_images(model, card, reference := load_reference(model, torch.float32))
+        reference = load_reference(model, torch.float32)
+        _describe_images(model, card, reference)
     else:
-        _describe_texts(model, card, reference := load_reference(model, "auto"), folder)
+        reference = load_reference(model, "auto")
+        _describe_texts(model, card, reference, folder)
     if reference.network is not None:
         config = reference.network.config
         saved = read_json(Path(config.name_or_path, "config.json"))
@@ -52,7 +54,9 @@ def save_card(model: HubModel, folder: Path) -> None:
 def _describe_texts(model: HubModel, card: Card, reference: Any, folder: Path) -> None:
     if hasattr(reference, "refuse_lacking_weights"):
         reference.refuse_lacking_weights(model)
-    reference.rows(reference.features(probes.TEXTS[:1], "", False))  # It may give no rows at all.
+    reference.rows(
+        reference.features(probes.TEXTS[:1], "", False)
+    )  # This raises if it has no rows.
     card.prompts, card.default_prompt = reference.prompts, reference.default_prompt
     card.most_tokens, card.long_probe_tokens = reference.most_tokens, _long_probe_tokens(reference)
     if (tokenizer := _own_tokenizer(reference)) is None:
@@ -136,7 +140,7 @@ def _likely_framings(processor: Any) -> Iterator[Framing]:
 
     from pipeline.models.framing import processed
 
-    # If the rest of its work is linear, then black and white tell all of it.
+    # If the processor scales pixels linearly, a black and a white image give its scale and shift.
     black, white = (
         processed(processor, Image.new("RGB", (64, 64), colour))["pixel_values"][0]
         for colour in ("black", "white")

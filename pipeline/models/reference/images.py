@@ -17,7 +17,7 @@ def load_processor(model: HubModel) -> Any:
     if not is_of_timm and not any((model.folder / file).exists() for file in files):
         raise model.refusal(f"it has no {files[0]}. Choose a transformers model for images.")
     with loading(model):
-        # Pillow's, so that results do not depend on whether torchvision is installed.
+        # The slow processor uses Pillow, so results are the same with or without torchvision.
         return transformers.AutoImageProcessor.from_pretrained(
             model.folder, use_fast=False, trust_remote_code=False
         )

@@ -10,7 +10,7 @@ from pipeline.models.plain import plain_settings
 
 
 def load_reference(model: HubModel, dtype: torch.dtype | str) -> Any:
-    """A module on the CPU. Calling it takes a piece's arrays, and `rows` the library's features."""
+    """A module on the CPU. Call it with a piece's arrays, or its `rows` with library features."""
     if model.takes_images:
         from pipeline.models.reference.images import ImageReference
 

@@ -21,8 +21,11 @@ _NO_LIMIT = 2**30  # A tokenizer that has no limit gives a huge number as its li
 
 
 class TextReference(torch.nn.Module):
-    """`rows(features(texts))` is what the library computes. Calling it computes the same from
-    padded tokens, if `features_of` can make the same features from those."""
+    """`rows(features(texts))` is what the library computes.
+
+    Calling the module computes the same from padded tokens, provided that `features_of` can make
+    the same features from them.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -89,7 +92,7 @@ class Classifier(TextReference):
         super().__init__()
         network, _ = pretrained(model, transformers.AutoModelForSequenceClassification, dtype)
         self._adopt(network, _tokenizer_of(model))
-        # A decoder reads the last token that is not this one, and refuses batches if it has none.
+        # A decoder reads the last token that is not padding, and refuses batches with no pad token.
         config = network.config.get_text_config()
         if getattr(config, "pad_token_id", None) is None:
             config.pad_token_id = -1
@@ -146,7 +149,7 @@ class SentenceEmbedder(TextReference):
             whole.float()
 
     def refuse_lacking_weights(self, model: HubModel) -> None:
-        """sentence-transformers fills them in at random, and does not say which they are."""
+        """sentence-transformers fills missing weights in at random, without saying so."""
         if self.network is None or (model.folder / "adapter_config.json").exists():
             return
         modules = read_json(model.folder / "modules.json")

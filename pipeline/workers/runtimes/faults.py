@@ -7,7 +7,7 @@ _OUT_OF_MEMORY_TYPES = {"MemoryError", "OutOfMemoryError", "ResourceExhaustedErr
 _OUT_OF_MEMORY = re.compile(
     r"[Oo]ut of memory|_ALLOC_FAILED|can't allocate memory|CUDA_ERROR_OUT_OF_MEMORY"
     r"|Failed to allocate memory"
-    r"|NVML_SUCCESS == .*CUDACachingAllocator"  # On MIG, torch fails to word its own error.
+    r"|NVML_SUCCESS == .*CUDACachingAllocator"  # This is how torch runs out of memory on MIG.
 )
 _PERHAPS_OUT_OF_MEMORY = re.compile(r"CUDNN_STATUS_(INTERNAL_ERROR|NOT_SUPPORTED)")
 _STICKY = re.compile(
@@ -35,12 +35,12 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def is_doubtful(message: str) -> bool:
-    """Whether the error may mean a lack of memory, or as well an input that cannot work."""
+    """Whether the error could mean either a lack of memory or an input that cannot work."""
     return _PERHAPS_OUT_OF_MEMORY.search(message) is not None
 
 
 def is_sticky(error: BaseException) -> bool:
-    """Whether every later CUDA call in this process will fail too, going by the words."""
+    """Whether every later CUDA call in this process will fail too, judging by the message."""
     return _from_framework(error) and _STICKY.search(str(error)) is not None
 
 

@@ -11,7 +11,7 @@ _OTHERS = "onnxruntime", "jax", "cupy", "tensorrt", "ctranslate2", "llama_cpp", 
 
 
 def import_torch() -> None:
-    """It makes millions of objects that never die, and scanning them takes over a second."""
+    """Import torch with the garbage collector off, which saves over a second of scanning."""
     gc.disable()
     with contextlib.suppress(ImportError):  # The job says how to install it.
         import torch  # noqa: F401
@@ -28,7 +28,7 @@ def imported_runtimes(
 ) -> list[Runtime]:
     """One for each framework in use, the likeliest to run the model first."""
     runtimes: list[Runtime] = []
-    # Once TensorFlow runs the model, a torch that merely works must not vouch for the GPU.
+    # If TensorFlow runs the model, torch's being able to use the GPU proves nothing.
     if sys.modules.get("torch") and (_torch_holds_gpu_memory() or not tensorflow_has_started()):
         from pipeline.workers.runtimes.torch import TorchRuntime
 

@@ -16,14 +16,17 @@ cuda: Any = torch.cuda
 
 
 class _Pending:
+    """Stands in for a tensor in the results, until its copy on the host takes its place."""
+
     __slots__ = ("value",)
 
     def __init__(self, value: Any) -> None:
         self.value = value
 
 
-def _stacked(group: list[_Pending], is_ours: bool) -> torch.Tensor:
-    if is_ours and len(group) == 1 and group[0].value.is_contiguous():
+def _stacked(group: list[_Pending], may_share: bool) -> torch.Tensor:
+    """The group as one tensor. With `may_share`, a group of one is not copied."""
+    if may_share and len(group) == 1 and group[0].value.is_contiguous():
         return torch.unsqueeze(group[0].value, 0)
     return torch.stack([each.value for each in group])
 
@@ -73,7 +76,8 @@ class TorchRuntime(Runtime):
     @contextlib.contextmanager
     def lane(self) -> Iterator[None]:
         if self.on_gpu and not hasattr(self._of_thread, "stream"):
-            self._of_thread.stream = cuda.Stream(self._gpu)  # Only it reuses what it has cached.
+            # A thread keeps its stream, as torch reuses cached memory only on the same stream.
+            self._of_thread.stream = cuda.Stream(self._gpu)
         stream = cuda.stream(self._of_thread.stream) if self.on_gpu else contextlib.nullcontext()
         with super().lane(), stream:
             yield
@@ -90,21 +94,24 @@ class TorchRuntime(Runtime):
             groups[tensor.device, tensor.dtype, tensor.shape].append(pending)
             return pending
 
-        marked = replace_leaves(super().collect(results, reused)(), torch.Tensor, set_aside)
+        kept = super().collect(results, reused)()
+        marked: list[Any] = replace_leaves(kept, torch.Tensor, set_aside)
         # One copy for all the tensors of a shape, not one for each record.
-        is_ours = self._as_arrays and not reused
-        copies = [self._to_host(_stacked(group, is_ours)) for group in groups.values()]
+        may_share = self._as_arrays and not reused
+        copies = [self._to_host(_stacked(group, may_share)) for group in groups.values()]
         copied = self._record_event()
 
         def fetch() -> list[Any]:
             if copied is not None:
                 copied.synchronize()
             for group, copy in zip(groups.values(), copies, strict=True):
-                for pending, row in zip(
-                    group, copy.numpy() if self._as_arrays else copy, strict=True
-                ):
+                rows = copy.numpy() if self._as_arrays else copy
+                for pending, row in zip(group, rows, strict=True):
                     pending.value = row
-            return replace_leaves(marked, _Pending, lambda each: each.value) if groups else marked  # type: ignore[no-any-return]
+            if not groups:
+                return marked
+            fetched: list[Any] = replace_leaves(marked, _Pending, lambda each: each.value)
+            return fetched
 
         return fetch
 
@@ -119,7 +126,7 @@ class TorchRuntime(Runtime):
     def peak_bytes(self) -> int:
         if not self.on_gpu:
             return 0
-        # What stays after a call is no batch's: workspaces, or a model loaded on first use.
+        # What stays allocated after a call, such as a workspace, counts as part of the model.
         self._model_bytes = cuda.memory_allocated()
         return int(cuda.max_memory_allocated() - self._model_bytes)
 
@@ -142,7 +149,7 @@ class TorchRuntime(Runtime):
     def _record_event(self) -> Any:
         if not self.on_gpu:
             return None
-        event = cuda.Event(blocking=True)  # Sleep while waiting: the pool needs the core.
+        event = cuda.Event(blocking=True)  # Waiting then sleeps, and leaves the core to others.
         event.record()
         self._last_turn = event
         return event
