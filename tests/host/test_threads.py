@@ -3,6 +3,7 @@ import os
 import pytest
 
 from pipeline.host import threads
+from pipeline.models.cpu import runtime
 
 
 def become_a_child(monkeypatch, count):
@@ -38,8 +39,17 @@ def test_a_lane_gives_torch_the_users_number(monkeypatch):
 
     counts = []
     monkeypatch.setattr(torch, "set_num_threads", counts.append)
-    runtime = TorchRuntime(on_gpu=False, memory_fraction=1, as_arrays=True)
-    runtime.use_threads(2)
+    lane = TorchRuntime(on_gpu=False, memory_fraction=1, as_arrays=True)
+    lane.use_threads(2)
     monkeypatch.setenv("OMP_NUM_THREADS", "3")
-    runtime.use_threads(2)
+    lane.use_threads(2)
     assert counts == [2, 3]
+
+
+def test_openvino_gets_the_users_number(monkeypatch):
+    openvino = runtime.import_openvino()
+    values = openvino.opset13.parameter([-1, 4], openvino.Type.f32)
+    graph = openvino.Model([openvino.opset13.relu(values)], [values])
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    compiled = runtime.CompiledNetwork(graph, runtime.FLOAT32, may_pad=True)._compiled
+    assert compiled.get_property("INFERENCE_NUM_THREADS") == 1
