@@ -1,4 +1,4 @@
-"""`status` for people."""
+"""Shows `status` as text and tables."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -14,8 +14,8 @@ from rich.text import Text
 from pipeline.core import log
 from pipeline.core.summary import COUNTS
 
-_WIDE = 76
-_ALL_SHARES = 50
+_WIDE = 76  # The table of runs has all its columns on a screen of this width.
+_WIDE_FOR_STAGES = 50
 _LISTED = 8
 _COLOURS = {
     "queued": "yellow",
@@ -40,7 +40,7 @@ def display(read: Callable[[], dict[str, Any]], watch: bool) -> None:
 
 
 def _fitted(status: dict[str, Any], console: Console) -> Group:
-    """On a low screen the history gives way, from its old end, and then the blank lines."""
+    """Fit the view to the screen's height, by leaving out the oldest runs and then blank lines."""
     for listed in range(_LISTED, 0, -1):
         shown = view(status, console.width, listed)
         if len(console.render_lines(shown)) <= console.height:
@@ -52,26 +52,27 @@ def view(status: dict[str, Any], width: int, listed: int = _LISTED) -> Group:
     entries = sorted(status["submissions"] + status["runs"], key=lambda entry: entry["id"])
     running = [entry for entry in entries if entry["state"] == "running"]
     parts: list[Any] = [*_headlines(status, bool(running))]
-    for entry in running[:1]:
-        parts += ["", *_progress(status, entry, width)]
+    if running:
+        parts += ["", *_progress(status, running[0], width)]
     if status["stages"]:
-        parts += ["", _stages(status, width >= _ALL_SHARES, bool(running))]
+        parts += ["", _stages(status, width >= _WIDE_FOR_STAGES, bool(running))]
     parts += map(_device, status["devices"])
     if status["bottleneck"]:
-        parts.append(f"Bottleneck{'' if running else ' of the latest run'}: {status['bottleneck']}")
+        label = "Bottleneck" if running else "Busiest stage of the latest run"
+        parts.append(f"{label}: {status['bottleneck']}")
     if entries:
         others = [entry for entry in entries if entry["state"] != "running"]
         shown = running + others[max(0, len(entries) - listed) :]
         parts += ["", _history(sorted(shown, key=lambda entry: entry["id"]), width)]
-        for entry in [each for each in shown if each["state"] == "failed" and each["error"]][-1:]:
-            parts.append(_line(f"{entry['id']} failed: {entry['error'].splitlines()[0]}", "red"))
+        if failed := [each for each in shown if each["state"] == "failed" and each["error"]]:
+            last = failed[-1]
+            parts.append(_line(f"{last['id']} failed: {last['error'].splitlines()[0]}", "red"))
     return Group(*parts)
 
 
 def _line(text: str, style: str = "") -> Text:
-    return Text(
-        " ".join(log.printable(text).encode(errors="backslashreplace").decode().split()), style
-    )
+    safe = log.printable(text).encode(errors="backslashreplace").decode()
+    return Text(" ".join(safe.split()), style)
 
 
 def _calls(calls: dict[str, Any]) -> str:
@@ -96,8 +97,8 @@ def _headlines(status: dict[str, Any], running: bool) -> Iterator[Text]:
             yield _line(f"Sync: {sync['source']}, by {sync['mode']}, {behind} behind")
         if (calls := status.get("calls")) and calls["answered"] + calls["refused"]:
             yield _line(_calls(calls))
-        for entry in [each for each in submissions if each["unserved"]][:1]:
-            yield _line(f"Submission {entry['id']} is for a job that no daemon runs.", "yellow")
+        if unserved := [each["id"] for each in submissions if each["unserved"]]:
+            yield _line(f"Submission {unserved[0]} is for a job that no daemon runs.", "yellow")
     else:
         yield Text("Daemon: ") + _line("not running", "red")
     if status["waiting_for"]:
@@ -162,19 +163,15 @@ def _stages(status: dict[str, Any], wide: bool, running: bool) -> Table:
 def _history(entries: list[dict[str, Any]], width: int) -> Table:
     wide = width >= _WIDE
     counts = ("records", "stored", "unchanged", "failed") if wide else ("records", "failed")
-    names = ["id", "state", *counts, *["age"] * wide]
-    rows = [
-        [
-            Text(str(entry["id"])),
-            Text(entry["state"], _COLOURS[entry["state"]]),
-            *(
-                Text(f"{entry[name]:,}" if entry["records"] or entry["finished"] else "-")
-                for name in counts
-            ),
-            *[Text(log.duration(time.time() - entry["created"]))] * wide,
-        ]
-        for entry in entries
-    ]
+    names = ["id", "state", *counts, "age"] if wide else ["id", "state", *counts]
+    rows = []
+    for entry in entries:
+        row = [Text(str(entry["id"])), Text(entry["state"], _COLOURS[entry["state"]])]
+        has_counts = entry["records"] or entry["finished"]
+        row += [Text(f"{entry[name]:,}" if has_counts else "-") for name in counts]
+        if wide:
+            row.append(Text(log.duration(time.time() - entry["created"])))
+        rows.append(row)
     # The input's name gets what is left, so that no figure is ever cut short for it.
     room = width - sum(2 + max(map(len, column)) for column in zip(names, *rows, strict=True))
     if wide and room >= len("input"):

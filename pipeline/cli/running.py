@@ -48,7 +48,8 @@ def sync(
     from pipeline.service.daemon import Daemon
     from pipeline.syncing.workload import Sync
 
-    sources_for(inputs or (), settings.input, lambda remark: None)  # Before the model loads.
+    # Refuse a wrong input now, before the model takes its time to load.
+    sources_for(inputs or (), settings.input, lambda remark: None)
     raise typer.Exit(Daemon(flags, Sync(inputs or ())).serve())
 
 
@@ -60,9 +61,8 @@ def run_now(settings: Any, request: Any, as_json: bool) -> NoReturn:
 
     sweeper = Sweeper() if request.mirror else None
     with contextlib.redirect_stdout(sys.stderr), Progress() as progress:
-        summary = run_once(
-            settings, spec_from_settings(settings.job), request, None, progress.show, sweeper
-        )
+        spec = spec_from_settings(settings.job)
+        summary = run_once(settings, spec, request, watch=progress.show, sweeper=sweeper)
     conclude(summary, as_json)
 
 
@@ -83,14 +83,8 @@ def plan(flags: Any, as_json: Json = False) -> None:
         ("GPUs", len(found["gpus"]), found["no_gpu_reason"]),
     ]
     for gpu in found["gpus"]:
-        rows.append(
-            (
-                "",
-                "",
-                f"{gpu['label']}: {log.size(gpu['free_bytes'])} of "
-                f"{log.size(gpu['total_bytes'])} free",
-            )
-        )
+        free, total = log.size(gpu["free_bytes"]), log.size(gpu["total_bytes"])
+        rows.append(("", "", f"{gpu['label']}: {free} of {total} free"))
     rows += [(stage, size["value"], size["reason"]) for stage, size in found["workers"].items()]
     for device in found["devices"]:
         rows.append(("infer", 1, f"a consumer on {device['name']}"))

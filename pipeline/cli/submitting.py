@@ -65,9 +65,9 @@ def retry(
     settings = load_settings(flags)
     with open_ledger(settings) as ledger:
         entry = ledger.get(id) if id else ledger.latest()
-        # An input that could not be read is tried again only when it is named.
-        whole = entry and entry.state == "failed" and (id or entry.exit_status != 2)
-        if entry and whole and entry.request.snapshot:
+        # A failed submission is queued again whole. If its input was wrong, only on request.
+        was_refused = entry and entry.exit_status == UsageError.exit_status
+        if entry and entry.state == "failed" and entry.request.snapshot and (id or not was_refused):
             snapshot = spool.snapshot_folder(ledger.state, entry.request)
             if snapshot.exists() and ledger.revive(entry.id):
                 return _queued(ledger, entry.id, wait, timeout, as_json)
@@ -79,16 +79,17 @@ def retry(
         failures = ledger.failures(id, entry.target) if entry and entry.target else ()
         if entry is None or not any(failure.record for failure in failures):
             log.say("Nothing to retry. A record that could not be read must be mended in its file.")
-            return show_json(Summary().as_json()) if as_json else None
+            if as_json:
+                show_json(Summary().as_json())
+            return
         request = Request(retry=id or 0, target=entry.target)
         if entry.request.is_live:
             request = replace(request, sources=entry.request.sources, input=entry.request.input)
         daemon = next((who for who in present(ledger.state) if who["target"] == entry.target), None)
         if entry.kind == "submission" or (daemon and daemon["kind"] != "run"):
             job = _addressee(entry.request.job if entry.kind == "submission" else settings.job)
-            return _queued(
-                ledger, ledger.add("submission", replace(request, job=job)), wait, timeout, as_json
-            )
+            submission = ledger.add("submission", replace(request, job=job))
+            return _queued(ledger, submission, wait, timeout, as_json)
     run_now(load_settings(flags, entry.request.settings, entry.request.given), request, as_json)
 
 
@@ -108,11 +109,12 @@ def cancel(
 
 
 def _addressee(job: Any) -> Any:
-    """As much of the job's settings as tells one daemon's submissions from another's."""
+    """The job's settings that say which daemon a submission is for."""
     return type(job)(use=job.use or None, name=job.name, collection=job.collection)
 
 
 def _queued(ledger: Any, id: int, wait: bool, timeout: float | None, as_json: bool) -> None:
+    """Wake the daemon for a submission that was just queued, and wait for it if asked to."""
     from pipeline.state.doorbell import ring
     from pipeline.state.presence import present, serves
 
@@ -120,8 +122,9 @@ def _queued(ledger: Any, id: int, wait: bool, timeout: float | None, as_json: bo
     request = ledger.get(id).request
     job, everyone = request.job, present(ledger.state)
     if not any(serves(who, job) or who["target"] == request.target for who in everyone):
+        for_job = f" for {job.use}" if job.use else ""
         log.warn(
-            f"no daemon is running{f' for {job.use}' if job.use else ''} on {ledger.state.path}. "
+            f"no daemon is running{for_job} on {ledger.state.path}. "
             f"Submission {id} will wait for one."
         )
     if not wait and timeout is None:

@@ -14,6 +14,7 @@ _LINE_SECONDS = 10.0
 class Progress:
     def __init__(self) -> None:
         self._on_terminal = sys.stderr.isatty()
+        self._interval = _FRAME_SECONDS if self._on_terminal else _LINE_SECONDS
         self._shown_at = time.monotonic()
         self._bar: Any = None
 
@@ -26,7 +27,7 @@ class Progress:
 
     def show(self, run: Run) -> None:
         now = time.monotonic()
-        if now - self._shown_at < (_FRAME_SECONDS if self._on_terminal else _LINE_SECONDS):
+        if now - self._shown_at < self._interval:
             return
         self._shown_at, summary = now, run.summary
         text = (

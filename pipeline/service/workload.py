@@ -6,7 +6,7 @@ from pipeline.host.loop import Steps
 from pipeline.runs.sources.base import Place
 from pipeline.state.ledger import Entry
 
-WIND_DOWN_SECONDS = 45  # With the time that closing takes, within the unit's TimeoutStopSec.
+WIND_DOWN_SECONDS = 45  # This and the time to close must fit in the unit's TimeoutStopSec.
 
 
 class ServiceHost(Protocol):
@@ -15,7 +15,7 @@ class ServiceHost(Protocol):
 
     @property
     def must_give_way(self) -> bool:
-        """To a stop, or to a reloaded job."""
+        """Whether the service is stopping, or a reloaded job is waiting to take over."""
 
     @property
     def is_rung(self) -> bool:
@@ -25,14 +25,14 @@ class ServiceHost(Protocol):
         """Tell systemd what we are doing, and with `publish` also `pipeline status`."""
 
     def idle(self) -> Steps[None]:
-        """Until a ring, a signal, or a moment has passed."""
+        """Wait for the doorbell or a signal, for a few seconds at most."""
 
 
 class Workload(Protocol):
     kind: str
 
     def work(self, service: ServiceHost) -> Steps[None]:
-        """Return now and then, and soon once the service must give way."""
+        """Do some work. This must return soon once `service.must_give_way` is true."""
 
     def owed(self, place: Place) -> list[Entry]:
         """The submissions that a reloaded job takes over."""

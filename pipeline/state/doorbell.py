@@ -11,7 +11,7 @@ _FOLDER = "doorbells"
 class Doorbell:
     def __init__(self, state: StateFolder, name: str) -> None:
         path = state.file(state.folder(_FOLDER) / name, fifo=True)
-        # Open for writing too, or it would be readable for ever once a ringer has left.
+        # Open the pipe for writing too, or it would stay readable once a writer has closed it.
         self.descriptor = os.open(path, os.O_RDWR | os.O_NONBLOCK)
         self.has_rung = False
 
@@ -31,7 +31,7 @@ class Doorbell:
 
 def ring(state: StateFolder) -> None:
     for path in (state.path / _FOLDER).glob("*"):
-        with contextlib.suppress(OSError):  # Nobody listens, or it has been rung enough.
+        with contextlib.suppress(OSError):  # Nobody is listening, or the pipe is full.
             descriptor = os.open(path, os.O_WRONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
             try:
                 os.write(descriptor, b"!")

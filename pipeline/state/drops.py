@@ -1,6 +1,6 @@
-"""The records that a running sync has seen dropped, which leave no fingerprint in MongoDB.
+"""Remembers the records that `preprocess` dropped, so that a sync's next pass can skip them.
 
-It is only a cache, and lasts as long as the job is loaded.
+A dropped record leaves no fingerprint in MongoDB. This cache lasts as long as the job is loaded.
 """
 
 import contextlib
@@ -14,9 +14,8 @@ def remember_drops(file: str, digests_and_fingerprints: Iterable[tuple[bytes, by
 
 
 def dropped_among(file: str, fingerprints: list[bytes]) -> set[bytes]:
-    query = (
-        f"SELECT fingerprint FROM drops WHERE fingerprint IN ({','.join('?' * len(fingerprints))})"
-    )
+    marks = ", ".join("?" * len(fingerprints))
+    query = f"SELECT fingerprint FROM drops WHERE fingerprint IN ({marks})"
     with _opened(file) as db:
         return {each for (each,) in db.execute(query, fingerprints)}
 

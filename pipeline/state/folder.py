@@ -1,4 +1,4 @@
-"""The state folder. If its group may write to it, all that `submit` needs is shared with them."""
+"""The state folder. If its group may write to it, the group gets all that `submit` needs."""
 
 import contextlib
 import errno
@@ -49,13 +49,13 @@ class StateFolder:
         return shutil.disk_usage(self.path).free < 2**20
 
     def _reclaim(self) -> None:
-        """Mend what root made here before the folder was its owner's and its group's."""
+        """Fix the owner and the mode of files made by root, or before the folder was shared."""
         for entry in os.scandir(self.path):
             with contextlib.suppress(FileNotFoundError):
                 found, path = entry.stat(follow_symlinks=False), Path(entry.path)
                 if not entry.name.startswith(_OURS) or entry.is_symlink():
                     continue
-                if found.st_uid == 0 != self._stat.st_uid:
+                if found.st_uid == 0 and self._stat.st_uid != 0:
                     if os.geteuid() != 0 and not os.access(path, os.R_OK | os.W_OK):
                         raise UsageError(
                             f"{path} belongs to root. Run `sudo pipeline status --state-dir "
@@ -70,10 +70,10 @@ class StateFolder:
                     path.chmod(0o770 if entry.is_dir() else 0o660)
 
     def create(self, path: Path, create: Callable[[], None]) -> Path:
-        """If it is missing, with the folder's owner and sharing."""
+        """Call `create` if the path is missing, and give it the folder's owner and sharing."""
         if not os.path.lexists(path):
             with contextlib.suppress(FileExistsError), _UMASK_LOCK:
-                # Not chmod afterwards: another user's submit could come in between.
+                # A chmod afterwards would be too late for another user's submit in between.
                 before = os.umask(0o007 if self._shared else 0o077)
                 try:
                     create()
@@ -83,7 +83,7 @@ class StateFolder:
         return path
 
     def _hand_over(self, path: Path) -> None:
-        """Keep what root or a member of the group makes usable by the folder's owner."""
+        """Let the folder's owner use a file that root or a member of the group has made."""
         if os.geteuid() == 0:
             os.chown(path, self._stat.st_uid, self._stat.st_gid, follow_symlinks=False)
         elif self._shared and path.stat().st_gid != self._stat.st_gid:
@@ -122,7 +122,7 @@ def refuse_newer_format(path: Path, found: int, known: int) -> None:
 
 @contextlib.contextmanager
 def short_path(path: Path) -> Iterator[str]:
-    """A socket's name may have only 107 bytes."""
+    """A short name for the path, as a socket's name may have only 107 bytes."""
     folder = os.open(path.parent, os.O_PATH)
     try:
         yield f"/proc/self/fd/{folder}/{path.name}"
@@ -130,7 +130,7 @@ def short_path(path: Path) -> Iterator[str]:
         os.close(folder)
 
 
-def sync(path: Path) -> None:
+def flush_to_disk(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

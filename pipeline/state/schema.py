@@ -50,7 +50,7 @@ FORMAT = len(_STEPS)
 
 
 def migrate(db: sqlite3.Connection, state: StateFolder, path: Path) -> None:
-    """Each step is whole or not at all, whoever else opens the ledger or is killed meanwhile."""
+    """Each step is atomic, even if this process is killed or another opens the ledger meanwhile."""
 
     def found() -> int:
         return int(db.execute("PRAGMA user_version").fetchone()[0])

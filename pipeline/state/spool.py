@@ -13,14 +13,14 @@ from pipeline.host.locks import Lock, is_held
 from pipeline.inputs.sources import copy, is_stream
 from pipeline.inputs.steady import steady
 from pipeline.protocol.orders import Source
-from pipeline.state.folder import StateFolder, refuse_newer_format, sync
+from pipeline.state.folder import StateFolder, flush_to_disk, refuse_newer_format
 from pipeline.state.ledger import Ledger, Request
 
 FORMAT = 1
 SPOOL = f"spool-{FORMAT}"
-_LOCK = ".lock"  # Hidden, so that a snapshot's folder can itself be submitted.
+_LOCK = ".lock"  # It is hidden, so that a snapshot's folder can itself be submitted.
 _PIECE_BYTES = 2**20
-SHORTEST_KEEP_SECONDS = 5  # Time for `submit --wait` to see the outcome.
+SHORTEST_KEEP_SECONDS = 5  # This gives `submit --wait` time to see the outcome.
 
 
 def open_spool(state: StateFolder) -> Path:
@@ -39,15 +39,17 @@ def submit(ledger: Ledger, request: Request) -> int:
     folder = state.folder(f"{SPOOL}/{name}")
     with contextlib.ExitStack() as held, contextlib.ExitStack() as undo:
         undo.callback(shutil.rmtree, folder, ignore_errors=True)
-        held.enter_context(contextlib.closing(Lock(state.file(folder / _LOCK)))).acquire(wait=True)
+        lock = Lock(state.file(folder / _LOCK))
+        held.callback(lock.close)
+        lock.acquire(wait=True)
         digits = len(str(len(request.sources)))
         sources = [
             _snapshot(state, source, folder, f"{number:0{digits}}-{Path(source.name).name[-50:]}")
             for number, source in enumerate(request.sources)
         ]
         for path in (folder, spool, state.path):
-            sync(path)
-        # From here an interruption cannot tell whether the ledger names it. The sweep can.
+            flush_to_disk(path)
+        # After a Ctrl-C from here on, the ledger may name the snapshot, so leave it to `sweep`.
         undo.pop_all()
         try:
             return ledger.add("submission", replace(request, sources=sources, snapshot=name))
@@ -71,29 +73,30 @@ def sweep(ledger: Ledger, keep_days: float) -> None:
     """Delete the snapshots that nothing can need any more, and old history."""
     horizon = time.time() - max(keep_days * 86400, SHORTEST_KEEP_SECONDS)
     spool = open_spool(ledger.state)
-    # In this order: a submission that completes meanwhile is then seen in the ledger.
     unnamed = set(os.listdir(spool)) - ledger.needed_snapshots(horizon)
     abandoned = {name for name in unnamed if _is_abandoned(spool / name)}
-    for name in abandoned and abandoned - ledger.needed_snapshots(horizon):
+    if abandoned:  # Ask again, as a submit may have finished since its folder was listed.
+        abandoned -= ledger.needed_snapshots(horizon)
+    for name in abandoned:
         shutil.rmtree(spool / name, ignore_errors=True)
     ledger.forget_before(horizon)
 
 
 def _is_abandoned(folder: Path) -> bool:
     try:
-        # An empty one may belong to a submit that has yet to take its lock.
+        # An empty folder may belong to a submit that has yet to take its lock.
         young = len(os.listdir(folder)) < 2 and time.time() - folder.stat().st_mtime < 3600
         return not young and not is_held(folder / _LOCK)
-    except OSError:  # Gone, or not a snapshot.
+    except OSError:  # It is gone, or is not a snapshot.
         return False
 
 
 def _snapshot(state: StateFolder, source: Source, folder: Path, name: str) -> Source:
-    # In its partition's folders, so that the snapshot submitted as a folder gives the same records.
+    # Keep the partition's folders, so that submitting the snapshot itself gives the same records.
     path = Path(source.partition, name)
-    inner = [
-        state.folder(str((folder / each).relative_to(state.path))) for each in path.parents[-2::-1]
-    ]
+    inner = [folder / each for each in reversed(path.parents[:-1])]
+    for each in inner:
+        state.folder(str(each.relative_to(state.path)))
     target = folder / path
     state.file(target)
     if is_stream(source):
@@ -105,5 +108,5 @@ def _snapshot(state: StateFolder, source: Source, folder: Path, name: str) -> So
         except InputError as error:
             raise InputError(f"Cannot submit {source.name}: {error}") from None
     for each in (target, *inner):
-        sync(each)
+        flush_to_disk(each)
     return replace(source, path=str(path))

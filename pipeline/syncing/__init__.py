@@ -20,7 +20,7 @@ once none of its work is under way. That is `holds`.
 **What may be removed?** Only results whose marks name this source, or a source that it has
 inherited by holding over half of its keys. A pass decides that before it writes anything, and
 removes nothing if the source looks damaged, or if the guard finds that too much would go. That is
-`removal`. A stream removes only once a pass has settled whose the results are.
+`removal`. A stream removes only once a pass has settled which results are this source's.
 
 Those four modules are pure, and `tests/sync/simulation` drives them. The others do the I/O:
 `mirror` runs the passes, `changes` follows the stream, and `sweeping` applies `removal` to a pass.

@@ -1,4 +1,4 @@
-"""The changes that a stream has told of, until each has an outcome. It has no I/O and no clock."""
+"""Keeps the changes from a stream until each has an outcome. This has no I/O and no clock."""
 
 import itertools
 from collections import deque
@@ -10,7 +10,7 @@ from pipeline.protocol.orders import Id
 
 
 class _Answer(Struct):
-    """One answer of the stream's, and how many of its changes have no outcome yet."""
+    """One batch of events from the stream, and how many of its changes have no outcome yet."""
 
     token: bytes | None
     changed_at: float
@@ -18,12 +18,15 @@ class _Answer(Struct):
 
 
 class Backlog:
-    """An id waits, is being read, and is then under way in a block. `token` never passes one."""
+    """A changed id first waits, then is being read, and then is under way in a block.
+
+    `token` is the place in the stream up to which every change has an outcome.
+    """
 
     def __init__(self, token: bytes | None) -> None:
         self.token = token
         self._answers: deque[_Answer] = deque()
-        self._waiting: dict[Id, _Answer] = {}  # With the earliest answer that named it.
+        self._waiting: dict[Id, _Answer] = {}  # Each id has the earliest answer that named it.
         self._being_read: dict[Id, _Answer] = {}
         self._under_way: dict[str, list[_Answer]] = {}  # By block.
 
@@ -40,7 +43,8 @@ class Backlog:
         return self._answers[0].changed_at if self._answers else None
 
     def heard(self, ids: Iterable[Id], token: bytes | None, changed_at: float) -> None:
-        self._answers.append(answer := _Answer(token, changed_at))
+        answer = _Answer(token, changed_at)
+        self._answers.append(answer)
         fresh = dict.fromkeys((each for each in ids if each not in self._waiting), answer)
         self._waiting |= fresh
         answer.left = len(fresh)
@@ -58,7 +62,7 @@ class Backlog:
         """The ids that are neither in a block nor unread need no work."""
         answers, self._being_read = self._being_read, {}
         for each in unread:
-            if later := self._waiting.get(each):
+            if later := self._waiting.get(each):  # The id changed again, and one reading will do.
                 later.left -= 1
             self._waiting[each] = answers.pop(each)
         for block, ids in blocks.items():

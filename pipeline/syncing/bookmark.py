@@ -8,7 +8,7 @@ from pipeline.state.ledger import BOOKMARK
 
 
 class Bookmark:
-    """One that was saved counts only for the same query, job, model and collections."""
+    """A saved bookmark is valid only for the same query, job, model and collections."""
 
     def __init__(self, place: Place, query: Query) -> None:
         session, self._ledger, presence = place
@@ -31,4 +31,5 @@ class Bookmark:
             self._saved = note
 
     def _subject(self, identity: Identity) -> bytes:
+        """What the bookmark is valid for. It is saved in front of the stream's token."""
         return msgspec.msgpack.encode([*self._job, identity])

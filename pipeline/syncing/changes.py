@@ -1,6 +1,5 @@
-"""Follows a collection's change stream: what has changed is read afresh, ahead of bulk work."""
+"""Follows a collection's change stream, and rereads the changed documents ahead of bulk work."""
 
-import contextlib
 import os
 import time
 
@@ -34,7 +33,7 @@ _QUIET_SECONDS = 2.0
 
 
 class Changes:
-    """Its caller drives `listening` and `working`, and keeps `standing` up to date."""
+    """The caller drives `listening` and `working`, and keeps `standing` up to date."""
 
     def __init__(
         self,
@@ -53,10 +52,10 @@ class Changes:
         self._row = 0
 
     def listening(self) -> Steps[StreamEvents]:
-        """Returns the answer that says why the stream cannot go on."""
+        """Adds the stream's events to the backlog. Returns the answer that ends the stream."""
         token, scheduler = self.backlog.token, self._place.session.scheduler
-        with contextlib.ExitStack() as stack:
-            stack.callback((feed := scheduler.open(Priority.CHANGE, Store())).cancel)
+        feed = scheduler.open(Priority.CHANGE, Store())
+        try:
             while True:
                 while self.backlog.waiting >= _MOST_WAITING:
                     yield SOON
@@ -65,14 +64,19 @@ class Changes:
                     yield _QUIET_SECONDS
                 [reply] = outcomes
                 assert isinstance(reply, Reply) and isinstance(reply.answer, StreamEvents)
-                if (heard := reply.answer).lost:
-                    return heard
-                token = heard.token
-                behind = max(0.0, time.time() - (heard.time >> 32) - 1) if heard.ids else 0.0
-                self.backlog.heard(heard.ids, token, time.monotonic() - behind)
-                self._query = replace(self._query, since=max(self._query.since, heard.time))
+                events = reply.answer
+                if events.lost:
+                    return events
+                token = events.token
+                # The upper half of a MongoDB timestamp holds whole seconds, rounded down.
+                age = max(0.0, time.time() - (events.time >> 32) - 1) if events.ids else 0.0
+                self.backlog.heard(events.ids, token, time.monotonic() - age)
+                self._query = replace(self._query, since=max(self._query.since, events.time))
+        finally:
+            feed.cancel()
 
     def working(self, survey: Survey, drops: str) -> Steps[None]:
+        """Reads the documents in the backlog, and puts them into the feed."""
         survey = replace(survey, empty=False, parts=None)
         while True:
             self.follow()
@@ -83,7 +87,8 @@ class Changes:
 
     def follow(self) -> None:
         for check in self._tracker.follow(self.feed):
-            os.unlink(block := check.block.records.file)
+            block = check.block.records.file
+            os.unlink(block)
             self.holds.let_go(block)
             self.backlog.done(block)
         self._tracker.summary.records = self._tracker.summary.finished
@@ -104,12 +109,19 @@ class Changes:
             fetched = yield from session.ask(order)
             assert isinstance(fetched, Fetched)
             hold(self.holds, self, fetched)
-        if fetched.spared:  # A pass must judge them.
+        if fetched.spared:  # Some documents are gone, and only a pass may remove their results.
             self._state.doubt(time.monotonic(), is_urgent=False)
         files = (block.records.file for block in fetched.blocks)
         self.backlog.end_reading(dict(zip(files, fetched.ids, strict=True)), fetched.go_on)
         failures_of = presence.target if ledger.has_failures(presence.target) else ""
         for block in fetched.blocks:
             self._row = block.rows.stop
-            check = Check(block, survey, False, failures_of, None, True, self.standing, drops)
+            check = Check(
+                block=block,
+                survey=survey,
+                failures_of=failures_of,
+                mirror=True,
+                standing=self.standing,
+                drops=drops,
+            )
             self._tracker.put(self.feed, check)

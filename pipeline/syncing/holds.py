@@ -1,4 +1,4 @@
-"""Which documents are under way, and for whom. It has no I/O and no clock."""
+"""Tracks which documents a pass or a stream has under way. This has no I/O and no clock."""
 
 import contextlib
 from collections import deque
@@ -15,11 +15,12 @@ class Holds:
 
     def __init__(self) -> None:
         self.held: set[Id] = set()
-        self.own_fields: frozenset[str] = frozenset()  # That the job has set in those documents.
-        self._blocks: dict[str, tuple[object, Sequence[Id]]] = {}  # Each one's reader and ids.
+        self.own_fields: frozenset[str] = frozenset()  # The fields that the job has set in place.
+        self._blocks: dict[str, tuple[object, Sequence[Id]]] = {}  # Each block's reader and ids.
         self._readers: deque[object] = deque()
 
     def turn(self, reader: object) -> Steps[contextlib.ExitStack]:
+        """Waits for the reader's turn. Returns a context manager that ends the turn."""
         with contextlib.ExitStack() as turn:
             self._readers.append(reader)
             turn.callback(self._readers.remove, reader)
@@ -35,7 +36,8 @@ class Holds:
         self.held.update(ids)
 
     def let_go(self, block: str) -> None:
-        self.held.difference_update(self._blocks.pop(block)[1])
+        _, ids = self._blocks.pop(block)
+        self.held.difference_update(ids)
 
     def let_go_of_all(self, reader: object) -> None:
         for block in [block for block, (who, _) in self._blocks.items() if who is reader]:

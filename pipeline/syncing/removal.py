@@ -1,17 +1,17 @@
-"""Whose the stored results are, and whether too many of them would go. It is pure."""
+"""Decides which results belong to a source, and whether too many would be removed. No I/O."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from pipeline.protocol.orders import Share, Standing
 
-ALWAYS_REMOVED = 100  # So few are more likely an edit than an accident.
+ALWAYS_REMOVED = 100  # So few removals are more likely an edit than an accident.
 
 
 class Judgement(NamedTuple):
-    sources: frozenset[bytes]  # Whose results are the source's own, itself included.
-    results: int  # Of those, as the guard counts them.
-    gone: int
+    sources: frozenset[bytes]  # The source that is synced, and those that it has inherited.
+    results: int  # How many results those sources have.
+    gone: int  # How many of those results have lost their records.
     is_refused: bool
 
 

@@ -13,7 +13,7 @@ from pipeline.runs.sources.collection import Collection
 from pipeline.state.ledger import Request
 from pipeline.syncing.holds import Holds
 
-# A change to a record that the pass holds must wait for it, so it holds only seconds of work.
+# A change to a record must wait while the pass holds it, so the pass holds only seconds of work.
 _HELD_SECONDS = 4.0
 _FEWEST_HELD = 512
 
@@ -24,7 +24,7 @@ class SharedCollection(Collection):
     def __init__(self, place: Place, request: Request, query: Query, holds: Holds) -> None:
         super().__init__(place, request, query)
         self._holds = holds
-        self._finishes: deque[tuple[float, int]] = deque()  # When, and how many records.
+        self._finishes: deque[tuple[float, int]] = deque()  # When records finished, and how many.
 
     def done(self, block: Block) -> None:
         super().done(block)
@@ -44,6 +44,7 @@ class SharedCollection(Collection):
         return fetched
 
     def _room(self) -> int:
+        """How many records the pass may hold: as many as it finished in the last few seconds."""
         while self._finishes and self._finishes[0][0] < time.monotonic() - _HELD_SECONDS:
             self._finishes.popleft()
         return max(_FEWEST_HELD, sum(count for _, count in self._finishes))

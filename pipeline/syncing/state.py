@@ -1,4 +1,4 @@
-"""Whether a sync's results are whole, and when its next pass is due. It has no I/O and no clock."""
+"""Whether a sync's results are whole, and when a pass is due. This has no I/O and no clock."""
 
 from enum import Enum, auto
 from typing import Literal
@@ -10,7 +10,7 @@ class Phase(Enum):
     OWED = auto()  # The results may lack something that no event will tell of.
     CATCHING_UP = auto()  # The pass that was owed is under way.
     OVERTAKEN = auto()  # A pass is under way, but a doubt has come since it began.
-    WHOLE = auto()  # Apart from the stream's backlog, or from what has changed since the last pass.
+    WHOLE = auto()  # The results lack only the stream's backlog, or changes since the last pass.
     CHECKING = auto()  # A pass is under way, though none was owed.
 
 
@@ -49,7 +49,7 @@ class SyncState:
     def __init__(self, now: float, rescan_seconds: float | Literal["auto"]) -> None:
         self.phase = Phase.OWED
         self.has_stream = False
-        self.may_remove = False  # Whether a stream may.
+        self.may_remove = False  # Whether the stream may remove results.
         self.pass_due_at = now
         self._rescan_seconds = rescan_seconds
         self._identity: Identity | None = None
@@ -66,7 +66,7 @@ class SyncState:
         return token if self.is_whole else None
 
     def lag_seconds(self, now: float, oldest_change_at: float | None) -> float:
-        """It is 0 only when no work is owed."""
+        """How far the results may be behind the source. This is 0 only when no work is owed."""
         since = self._whole_at
         if self.has_stream and self.is_whole:
             if oldest_change_at is None:
@@ -75,25 +75,26 @@ class SyncState:
         return max(_LEAST_LAG_SECONDS, now - since)
 
     def doubt(self, now: float, is_urgent: bool = True) -> None:
-        """One that is not urgent may come again and again, so it waits out the last pass's rest."""
+        """Owe a pass. A doubt that is not urgent may recur, so its pass waits the usual pause."""
         if self.has_stream and self.is_whole:
             self._whole_at = now
         self._hear(Event.DOUBT)
         self.pass_due_at = min(self.pass_due_at, now if is_urgent else self._rested_at)
 
     def saw(self, identity: Identity, now: float) -> bool:
-        """Returns whether it gives a doubt. That our own writes make a collection does not."""
+        """Returns whether something changed behind the sync's back, so that a pass is owed."""
         before, self._identity = self._identity, identity
         if before is None:
             return False
         is_same = (before.source, before.epochs) == (identity.source, identity.epochs)
+        # If the results' collection did not exist before, our own writes have made it.
         if is_same and before.results in (b"", identity.results):
             return False
         self.doubt(now)
         return True
 
     def stream_began(self, now: float, is_resumed: bool) -> None:
-        """`is_resumed`: from a valid bookmark. Otherwise it has missed what came before."""
+        """A stream that is not resumed from a valid bookmark has missed the earlier changes."""
         if not is_resumed:
             self.doubt(now)
         elif not self.is_whole:
@@ -120,18 +121,17 @@ class SyncState:
         self._hear(Event.PASS_WENT_THROUGH if went_through else Event.PASS_FELL_SHORT)
         if went_through or was_whole:
             self._whole_at = self._pass_began_at
-        rest = self._rest_seconds(_SHORTEST_REST_SECONDS, _REST_FACTOR * reading_seconds)
+        rest = self._configured_or(max(_SHORTEST_REST_SECONDS, _REST_FACTOR * reading_seconds))
         self._rested_at = now + rest
         if self.has_stream and self.is_whole:
             # A pass that also computed results says little of how long mere reading takes.
             is_timed = self._rescan_seconds == "auto" and not has_worked
             factor = _CHECK_FACTOR if is_timed else _REST_FACTOR
-            shortest = self._rest_seconds(_SHORTEST_CHECK_SECONDS, 0.0)
-            rest = max(shortest, factor * reading_seconds)
+            rest = max(self._configured_or(_SHORTEST_CHECK_SECONDS), factor * reading_seconds)
         self.pass_due_at = min(self.pass_due_at, now + rest)
 
-    def _rest_seconds(self, *if_automatic: float) -> float:
-        return max(if_automatic) if self._rescan_seconds == "auto" else self._rescan_seconds
+    def _configured_or(self, automatic_seconds: float) -> float:
+        return automatic_seconds if self._rescan_seconds == "auto" else self._rescan_seconds
 
     def _hear(self, event: Event) -> None:
         self.phase = TABLE[self.phase, event]

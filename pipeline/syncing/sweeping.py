@@ -1,4 +1,4 @@
-"""What makes a run a sync's pass: finding the results whose records have left the source."""
+"""Finds the results whose records have left the source, which makes a run a sync's pass."""
 
 from collections.abc import Callable
 
@@ -10,12 +10,14 @@ from pipeline.runs.origins import made_unmarked_results
 from pipeline.runs.sources.base import RecordSource
 from pipeline.syncing import removal
 
+_UNMARKED = b""  # The source digest of results from a release whose marks named no source.
+
 
 class Sweeper:
-    """One serves all the passes of a sync. `withheld` and the rest are about the latest."""
+    """One sweeper serves all the passes of a sync. Its public attributes are of the latest pass."""
 
     def __init__(self, on_judged: Callable[[Standing, bool], None] | None = None) -> None:
-        """`on_judged` is told whose the results are, and whether the guard refuses."""
+        """`on_judged` gets the source's standing, and whether the removals were refused."""
         self._on_judged = on_judged
         self._results_when_refused: int | None = None  # In case the catalog cannot be written.
         self.withheld = ""
@@ -26,20 +28,27 @@ class Sweeper:
     ) -> Steps[None]:
         (session, ledger, presence), standing = source.place, source.standing
         self.withheld, self.is_refused, self.owes_removals = "", False, False
-        scratch, are_files = str(presence.scratch), bool(source.request.input.files)
         swept = yield from session.ask(
-            Sweep(records, presence.target, scratch, first_row, standing.sources, not are_files)
+            Sweep(
+                records=records,
+                target=presence.target,
+                scratch=str(presence.scratch),
+                first_row=first_row,
+                sources=standing.sources,
+                needs_every_key=not source.request.input.files,
+            )
         )
         assert isinstance(swept, Swept)
-        if b"" in swept.shares.keys() - standing.sources and made_unmarked_results(
+        has_unclaimed = _UNMARKED in swept.shares and _UNMARKED not in standing.sources
+        if has_unclaimed and made_unmarked_results(
             ledger, presence.target, source.request, session.settings
         ):
-            standing = replace(standing, sources=standing.sources | {b""})
+            standing = replace(standing, sources=standing.sources | {_UNMARKED})
         if standing.results_when_refused is None:
             standing = replace(standing, results_when_refused=self._results_when_refused)
         most = session.settings.sync.max_removed_fraction
         self._swept, self._judgement = swept, removal.judge(swept.shares, standing, most)
-        if swept.keyless:
+        if swept.keyless:  # Any result may be of a record that could not be read.
             return
         own, results, _, is_refused = self._judgement
         self._results_when_refused = results if is_refused else None
@@ -52,6 +61,7 @@ class Sweeper:
             self._on_judged(source.standing, is_refused)
 
     def leftovers(self, source: RecordSource, gap: str) -> list[Block]:
+        """The keys whose results are to be removed. `gap` says what could not be read."""
         session, swept = source.place.session, self._swept
         own, results, gone, is_refused = self._judgement
         if gap:
