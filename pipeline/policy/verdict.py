@@ -1,19 +1,23 @@
-"""Names the bottleneck, and what would help."""
+"""Names the stage that held a run back, and says what would help."""
 
+import os
+import re
 from collections.abc import Sequence
 
 from msgspec import Struct
 
+from pipeline.core import log
+from pipeline.core.summary import Summary
+from pipeline.protocol.messages import Line
 from pipeline.protocol.stages import Stage
 
-_FULL = 0.8
-_ALL = 0.85  # A run's start and end leave some of the cores idle.
-_OUR_SHARE = 0.45  # With less, the cores are full of other programs' work.
-_FIXES = {
-    "lookup": "An index on the joined field, fewer fields or a nearer MongoDB",
-    "write": "A faster disk or fewer indexes",
-    "write hook": "A faster write hook",
-}
+_UNDER_LOAD = 0.25  # A stage that is busy for less of the time holds nothing back.
+_SATURATED = 0.85  # This is under 1, as a run's start and end leave the cores and the device idle.
+_CONTENDED = 0.8  # With this share of the cores in use, a worker may have to wait for one.
+_OUR_SHARE = 0.45  # If we use less of the cores than this, it is other programs that fill them.
+_LEAST_BUSY_SECONDS = 0.3  # Less than this may be only the cost of starting workers.
+_LEAST_READING_SECONDS = 3.0  # The input stage also spends time on connecting to MongoDB.
+_QUERY = re.compile(r"\bdb\b|(?<![\w.])join\(|pipeline\.join\(|\.(find_one|aggregate)\(")
 
 
 class Shares(Struct, frozen=True):
@@ -24,24 +28,59 @@ class Shares(Struct, frozen=True):
     busy: float
     starved: float
     blocked: float
-    cores: float = 0.0  # Used on average.
+    cores: float = 0.0  # How many the stage used on average.
+
+
+class _Cores(Struct, frozen=True):
+    """The host's cores, and how many of them were in use on average."""
+
+    total: int
+    ours: float
+    in_use: float
+
+    @property
+    def others(self) -> float:
+        return self.in_use - self.ours
+
+    def are_too_few_for(self, stage: Shares) -> bool:
+        # A stage that never computes gains nothing from a core, however full the cores are.
+        computes = stage.cores >= 0.02 * stage.busy
+        return computes and self.in_use >= _CONTENDED * self.total * stage.busy
 
 
 def bottleneck(stages: Sequence[Shares]) -> Shares:
-    """The busiest stage. Among near equals the last, as it holds the earlier ones back."""
+    """The busiest stage. Among near equals it is the last, which holds the earlier ones back."""
     busiest = max(stage.busy for stage in stages)
     return [stage for stage in stages if stage.busy >= 0.95 * busiest][-1]
 
 
 def greediest(stages: Sequence[Shares], cores: int, idle_cores: float) -> Shares | None:
-    """If the cores are what holds the run back: the stage that uses most of them.
+    """The stage that uses the most cores, if a lack of cores is what holds the run back.
 
-    A stage that is busy then may only be waiting for a core, its own or MongoDB's.
+    In that case the busiest stage may only be waiting for a core, for itself or for MongoDB.
     """
-    ours, slow = sum(stage.cores for stage in stages), bottleneck(stages)
-    are_full = max(ours, cores - idle_cores) >= _ALL * cores and ours >= _OUR_SHARE * cores
-    device_is_full = slow.name == Stage.INFER and slow.busy >= _ALL
-    return max(stages, key=lambda stage: stage.cores) if are_full and not device_is_full else None
+    usage, slow = _usage(stages, cores, idle_cores), bottleneck(stages)
+    cores_are_full = usage.in_use >= _SATURATED * cores and usage.ours >= _OUR_SHARE * cores
+    device_is_full = slow.name == Stage.INFER and slow.busy >= _SATURATED
+    if device_is_full or not cores_are_full:
+        return None
+    return max(stages, key=lambda stage: stage.cores)
+
+
+def too_little_work(summary: Summary, stages: Sequence[Shares], seconds: float) -> str | None:
+    """What to say in place of a verdict, if the run did too little to support one.
+
+    `seconds` is the time that the shares are of.
+    """
+    slow = bottleneck(stages)
+    busy_seconds = slow.busy * seconds
+    if not (summary.stored or summary.dropped or summary.removed):
+        mostly_checked = slow.name == Stage.INPUT and summary.unchanged > summary.failed
+        if not mostly_checked or busy_seconds < _LEAST_READING_SECONDS:
+            return "Nothing was stored, so there is no bottleneck to name."
+    if slow.busy >= _UNDER_LOAD and busy_seconds < _LEAST_BUSY_SECONDS:
+        return "There was too little work to tell which stage is the slowest."
+    return None
 
 
 def verdict(
@@ -51,62 +90,101 @@ def verdict(
     on_gpu: bool,
     custom_write: bool,
     unbatched: bool = False,
+    hot_line: Line | None = None,
 ) -> str:
-    """`idle_cores` is the host's: it tells a stage that lacks a core from one that waits.
-    `unbatched`: `infer` is a function that takes one record, and no calls of it were joined.
-    """
-    greedy = greediest(stages, cores, idle_cores)
-    slow = greedy or bottleneck(stages)
-    device = "GPU" if on_gpu else "model"
-    infer = next((stage for stage in stages if stage.name == Stage.INFER), None)
-    waited = ""
-    if infer is not None and slow is not infer:
-        waited = f", and the {device} waited {1 - infer.busy:.0%} of the time"
-    would_help = "would help; a faster GPU would not." if on_gpu and waited else "would help."
-    busy = f"busy {slow.busy:.0%} of the time"
-    ours = min(cores, sum(stage.cores for stage in stages))
-    in_use = max(ours, cores - idle_cores)
-    # A stage that never computes gains nothing from a core, however full they are.
-    lacks_cores = in_use >= _FULL * cores * slow.busy and slow.cores >= 0.02 * slow.busy
-    crowded = lacks_cores and in_use - ours >= 0.25 * cores
-    more_cores = "More cores, or less other work on them," if crowded else "More cores"
+    """A sentence that names the bottleneck, and one that says what would help.
 
-    if greedy:
-        others = f", and other programs such as MongoDB {in_use - ours:.1f}" * (
-            in_use - ours >= 0.1
-        )
-        return (
-            f"{slow.name} is the bottleneck: all the cores were full ({in_use:.1f} of {cores} "
-            f"busy), and it used the most, {slow.cores:.1f}{others}{waited}. "
-            f"More cores, or less work in {slow.name}, {would_help}"
-        )
-    if slow.busy < 0.25:
+    `idle_cores` is of the whole host. It tells a stage that lacks a core from one that waits.
+    `unbatched` means that `infer` takes one record at a time, and that no calls were joined.
+    `hot_line` is the line that took most of the bottleneck's time, if a profile found one.
+    """
+    usage, greedy = _usage(stages, cores, idle_cores), greediest(stages, cores, idle_cores)
+    slow = greedy or bottleneck(stages)
+    busy = f"busy {slow.busy:.0%} of the time"
+    if not greedy and slow.busy < _UNDER_LOAD:
         return f"No stage was under load: the busiest, {slow.name}, was {busy}."
-    if slow.name == Stage.INPUT:
+
+    finding, afterword = f"its workers were {busy}", ""
+    if greedy:
+        finding, remedy = _on_full_cores(slow, usage)
+    elif slow.name == Stage.INPUT:
         finding = f"reading and checking the records kept it {busy}"
-        remedy = f"A faster source, plain JSON lines or a nearer MongoDB {would_help}"
-    elif slow.name == Stage.INFER and unbatched:
-        finding = f"it was {busy}, on one record at a time"
-        remedy = "Joining its calls to the model with pipeline.batched would help."
+        remedy = "A faster source, plain JSON lines or a nearer MongoDB"
+    elif slow.name == Stage.PREPROCESS:
+        finding, remedy = _on_preprocess(slow, usage, busy)
     elif slow.name == Stage.INFER:
-        finding = f"the {device} was {busy}" + ("" if on_gpu else ", on the CPU")
-        remedy = (
-            "A faster GPU, another one or a smaller model would help; more cores would not."
-            if on_gpu
-            else "A GPU or a smaller model would help."
-        )
-    elif slow.name != Stage.PREPROCESS:
-        finding = f"its workers were {busy}"
-        fix = _FIXES["write hook" if slow.name == Stage.WRITE and custom_write else slow.name]
-        # MongoDB may be what fills the cores, and then the stage's own fix comes first.
-        remedy = f"{fix} {would_help}" + (" So might more cores." if lacks_cores else "")
-    elif lacks_cores or slow.cores >= 0.5 * min(slow.workers, cores) * slow.busy:
-        finding = f"{in_use:.1f} of {cores} {'core' if cores == 1 else 'cores'} busy"
-        if crowded:
-            finding += f" ({in_use - ours:.1f} with other programs, such as MongoDB)"
-        few = not lacks_cores and slow.workers < cores
-        remedy = f"{'More workers.preprocess' if few else more_cores} {would_help}"
+        return f"infer is the bottleneck: {_on_infer(slow, busy, on_gpu, unbatched)}"
+    elif hot_line and not _QUERY.search(hot_line.code):
+        place = f"{os.path.basename(hot_line.file)}:{hot_line.number}"
+        remedy = f"Speeding up {place}, or moving that work out of {slow.name},"
     else:
+        if slow.name == Stage.WRITE:
+            remedy = "A faster write hook" if custom_write else "A faster disk or fewer indexes"
+        elif hot_line:
+            remedy = "An index on the joined field, fewer fields or a nearer MongoDB"
+        else:
+            remedy = "If its time goes to queries, an index, fewer fields or a nearer MongoDB"
+            afterword = " `run --profile` names the slow line."
+        # MongoDB may be what fills the cores, so the stage's own remedy comes first.
+        if usage.are_too_few_for(slow):
+            afterword = f" So might more cores.{afterword}"
+
+    remedy += " would help"
+    infer = next((stage for stage in stages if stage.name == Stage.INFER), None)
+    if infer is not None and infer is not slow:
+        device = "GPU" if on_gpu else "model"
+        finding += f", and the {device} waited {1 - infer.busy:.0%} of the time"
+        if on_gpu:
+            remedy += "; a faster GPU would not"
+    return f"{slow.name} is the bottleneck: {finding}. {remedy}.{afterword}"
+
+
+def _usage(stages: Sequence[Shares], cores: int, idle_cores: float) -> _Cores:
+    ours = min(cores, sum(stage.cores for stage in stages))
+    return _Cores(cores, ours, in_use=max(ours, cores - idle_cores))
+
+
+def _on_full_cores(slow: Shares, usage: _Cores) -> tuple[str, str]:
+    """Returns the finding and the remedy."""
+    finding = (
+        f"all the cores were full ({usage.in_use:.1f} of {usage.total} busy), "
+        f"and it used the most, {slow.cores:.1f}"
+    )
+    if usage.others >= 0.1:
+        finding += f", and other programs such as MongoDB {usage.others:.1f}"
+    return finding, f"More cores, or less work in {slow.name},"
+
+
+def _on_preprocess(slow: Shares, usage: _Cores, busy: str) -> tuple[str, str]:
+    """Returns the finding and the remedy."""
+    lacks_cores = usage.are_too_few_for(slow)
+    mostly_computes = slow.cores >= 0.5 * min(slow.workers, usage.total) * slow.busy
+    if not (lacks_cores or mostly_computes):
         finding = f"its workers were {busy}, mostly waiting and not computing"
-        remedy = f"Faster files or services behind preprocess {would_help}"
-    return f"{slow.name} is the bottleneck: {finding}{waited}. {remedy}"
+        return finding, "Faster files or services behind preprocess"
+    finding = f"{usage.in_use:.1f} of {log.amount(usage.total, 'core')} busy"
+    if lacks_cores and usage.others >= 0.25 * usage.total:
+        finding += f" ({usage.others:.1f} with other programs, such as MongoDB)"
+        return finding, "More cores, or less other work on them,"
+    if not lacks_cores and slow.workers < usage.total:
+        return finding, "More workers.preprocess"
+    return finding, "More cores"
+
+
+def _on_infer(slow: Shares, busy: str, on_gpu: bool, unbatched: bool) -> str:
+    if unbatched:
+        return (
+            f"it was {busy}, on one record at a time. "
+            "Joining its calls to the model with pipeline.batched would help."
+        )
+    if on_gpu:
+        return (
+            f"the GPU was {busy}. "
+            "A faster GPU, another one or a smaller model would help; more cores would not."
+        )
+    if 0 < slow.cores < 0.05 * slow.busy:  # With exactly 0, its CPU time was never reported.
+        return (
+            f"it was {busy}, mostly waiting and not computing. "
+            "Faster files or services behind infer would help."
+        )
+    return f"the model was {busy}, on the CPU. A GPU or a smaller model would help."

@@ -2,7 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline.policy.verdict import Shares, bottleneck, greediest, verdict
+from pipeline.core.summary import Summary
+from pipeline.policy.verdict import Shares, bottleneck, greediest, too_little_work, verdict
+from pipeline.protocol.messages import Line
 
 STAGES = "input", "preprocess", "lookup", "infer", "write"
 
@@ -64,7 +66,7 @@ def test_writers_that_only_wait_for_a_core_are_not_told_to_get_a_faster_disk():
         ("preprocess", 0.5, 8, 7.2, "mostly waiting and not computing"),
         ("preprocess", 0.001, 8, 0.1, "mostly waiting and not computing"),
         ("preprocess", 1.9, 2, 6.0, "More workers.preprocess would help"),
-        ("lookup", 0.1, 4, 7.0, "An index on the joined field"),
+        ("lookup", 0.1, 4, 7.0, "If its time goes to queries, an index"),
         ("lookup", 0.1, 4, 0.0, "So might more cores"),
         ("infer", 1.0, 1, 6.0, "more cores would not"),
         ("write", 0.1, 4, 7.0, "A faster disk"),
@@ -72,3 +74,43 @@ def test_writers_that_only_wait_for_a_core_are_not_told_to_get_a_faster_disk():
 )
 def test_the_remedy_fits_the_cause(slow, used, workers, idle, words):
     assert words in verdict(stages(slow, used, workers), 8, idle, True, False)
+
+
+@pytest.mark.parametrize(
+    ("code", "is_query"),
+    [
+        ('return join(db.products, items, on="product_id", into="product")', True),
+        ("found = list(products.aggregate(steps))", True),
+        ("time.sleep(0.15 * len(items))", False),
+        ("total = sum(n * n for n in range(10**6))", False),
+        ('reply = requests.get(",".join(ids))', False),
+    ],
+)
+def test_advice_on_lookup_follows_its_hot_line(code, is_query):
+    line = Line("/a/job.py", 23, "lookup", code)
+    sentence = verdict(stages("lookup", 0.1), 8, 0.0, False, False, hot_line=line)
+    assert ("An index" in sentence) == ("more cores" in sentence) == is_query
+    assert ("Speeding up job.py:23" in sentence) != is_query
+
+
+@pytest.mark.parametrize(("cores_used", "words"), [(0.01, "services behind infer"), (1.9, "A GPU")])
+def test_a_gpu_is_advised_only_for_a_model_that_computes(cores_used, words):
+    assert words in verdict(stages("infer", cores_used), 8, 6.0, False, False)
+
+
+@pytest.mark.parametrize(
+    ("summary", "slow", "seconds", "words"),
+    [
+        (Summary(20), "preprocess", 30, "Nothing was stored"),
+        (Summary(900, failed=100), "preprocess", 30, "Nothing was stored"),
+        (Summary(4, unchanged=4), "input", 0.9, "Nothing was stored"),
+        (Summary(), "input", 30, "Nothing was stored"),
+        (Summary(5, stored=5), "write", 0.2, "too little work"),
+        (Summary(10**6, unchanged=10**6), "input", 30, None),
+        (Summary(500, dropped=500), "preprocess", 30, None),
+        (Summary(500, stored=500), "infer", 2, None),
+    ],
+)
+def test_a_run_that_did_little_gets_no_verdict(summary, slow, seconds, words):
+    said = too_little_work(summary, stages(slow, 0.1), seconds)
+    assert words in said if words else said is None
