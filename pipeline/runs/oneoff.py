@@ -13,7 +13,7 @@ from pipeline.core.settings import Settings
 from pipeline.core.summary import Summary
 from pipeline.definition.spec import JobSpec
 from pipeline.host.loop import Loop
-from pipeline.runs.origins import origin_of
+from pipeline.runs.enrolment import begin_run
 from pipeline.runs.run import Run
 from pipeline.runs.session import Session
 from pipeline.runs.sources import source_for
@@ -21,8 +21,6 @@ from pipeline.runs.sources.base import Place, RemovalJudge
 from pipeline.state.folder import StateFolder, explaining_disks
 from pipeline.state.ledger import BOOKMARK, Ledger, Request
 from pipeline.state.presence import Presence
-
-INTERRUPTED = 130
 
 
 def run_once(
@@ -35,7 +33,8 @@ def run_once(
 ) -> Summary:
     started, loop = time.monotonic(), Loop()
     with explaining_disks(settings.state_dir), contextlib.ExitStack() as stack:
-        claims = stack.enter_context(contextlib.ExitStack())  # Released after the workers are gone.
+        # This is entered first, so that the target stays locked until the workers are gone.
+        claims = stack.enter_context(contextlib.ExitStack())
         session = stack.enter_context(Session(loop, settings, spec))
         state = StateFolder(settings.state_dir)
         ledger = claims.enter_context(contextlib.closing(Ledger(state)))
@@ -47,7 +46,6 @@ def run_once(
         session.start_scheduler()
         session.announce()
 
-        ledger.close_interrupted_runs(presence.target)
         if request.target not in (None, presence.target):
             raise UsageError(
                 "Those failures are of another job, collection or server. Give retry the same "
@@ -58,13 +56,11 @@ def run_once(
         place = Place(session, ledger, presence)
         source = source_for(place, request, records)
         source.sweeper = sweeper
-        if request.retry is None:
-            request = replace(request, source=origin_of(request, settings).digest.hex())
-        number = ledger.add("run", request)
-        ledger.start(number, presence.target)
-        if ledger.note(presence.target, BOOKMARK):  # It cannot vouch for what this run writes.
+        entry = begin_run(place, request)
+        # A sync must not resume from its bookmark, as this run may change results behind its back.
+        if ledger.note(presence.target, BOOKMARK):
             ledger.set_note(presence.target, BOOKMARK, None)
-        run = Run(place, ledger.get(number), source)
+        run = Run(place, entry, source)
         run.report.started = started
         try:
             with contextlib.closing(run.steps()) as steps:
@@ -76,13 +72,10 @@ def run_once(
             if sweeper and sweeper.withheld:
                 log.warn(sweeper.withheld)
         except BaseException as error:
-            status = (
-                getattr(error, "exit_status", 3) if isinstance(error, Exception) else INTERRUPTED
-            )
             with contextlib.suppress(sqlite3.Error):
-                ledger.save_progress(number, run.summary)
-                ledger.finish(number, "failed", status, str(error) or "It was interrupted.")
+                ledger.save_progress(entry.id, run.summary)
+                ledger.fail(entry.id, error)
             raise
-        ledger.save_progress(number, run.summary)
-        ledger.finish(number, "done", int(run.summary.failed > 0))
+        ledger.save_progress(entry.id, run.summary)
+        ledger.finish(entry.id, "done", int(run.summary.failed > 0))
         return run.summary

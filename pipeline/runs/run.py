@@ -15,7 +15,6 @@ from pipeline.protocol.stages import Priority
 from pipeline.runs.enrolment import enrolled
 from pipeline.runs.failures import Failures
 from pipeline.runs.history import Historian
-from pipeline.runs.profile import add_hot_lines
 from pipeline.runs.report import Report
 from pipeline.runs.sources.base import Place, RecordSource, Settled
 from pipeline.runs.tracker import Tracker
@@ -23,35 +22,43 @@ from pipeline.scheduler.feed import Feed, FeedState
 from pipeline.state.ledger import Entry
 
 _PUBLISH_SECONDS = 0.5
-ROWS_A_PASS = 2**34
+ROWS_A_PASS = 2**34  # A sync's passes share one run id, so each numbers its failures apart.
 
 
 class Run:
-    """It owns one feed and the scratch folder. Its caller drives `steps`, and may stop anywhere."""
+    """Owns one feed and the scratch folder. The caller drives `steps`, and may stop at any step."""
 
     def __init__(
-        self, place: Place, entry: Entry, source: RecordSource, number: int = 0, drops: str = ""
+        self,
+        place: Place,
+        entry: Entry,
+        source: RecordSource,
+        pass_number: int = 0,
+        drops_file: str = "",
     ) -> None:
-        """`number` counts the passes of a sync that goes on, from 1, and `drops` is its file."""
-        self._place, self.entry, self._number, self._drops = place, entry, number, drops
+        """A continuous sync numbers its passes from 1, and notes dropped records in a file."""
+        self._place, self.entry, self.source = place, entry, source
+        self._pass_number, self._drops_file = pass_number, drops_file
+        self._is_later_pass = pass_number > 1
         self.summary = Summary()
-        self.source = source
-        self.report = Report(place.session, self.summary, self.source)
+        self.report = Report(place.session, entry.request.profile)
         if entry.request.profile:
             place.session.scheduler.profile()
-        self._historian = Historian(place, entry.id, self.summary)
-        failures = Failures(place.ledger, entry.id, place.presence.target, number * ROWS_A_PASS)
-        if number > 1:
-            failures.go_on_regardless()
+        # A continuous sync keeps one history for all its passes.
+        self._historian = None if pass_number else Historian(place, entry.id)
+        target, base_row = place.presence.target, pass_number * ROWS_A_PASS
+        failures = Failures(
+            place.ledger, entry.id, target, base_row, may_stop_early=not self._is_later_pass
+        )
         self._tracker = Tracker(self.summary, failures)
         self._feed = self._open_feed()
         self.complete = False
-        self._found_unchanged = 0
+        self._unchanged_in_source = 0
         self._published_at = time.monotonic()
 
     @property
     def is_busy(self) -> bool:
-        """Also after its end, while calls that it began have yet to return."""
+        """Whether any of its work is under way, which may be so even after its steps have ended."""
         return self._feed.is_busy
 
     @property
@@ -60,8 +67,8 @@ class Run:
 
     @property
     def failed_before(self) -> int:
-        """Of the summary's failed records, those that were not tried again."""
-        return self._tracker.failures.standing
+        """How many of the failed records failed in an earlier try, and were not tried again."""
+        return self._tracker.failures.carried_over
 
     def steps(self) -> Steps[None]:
         self._place.ledger.state.folder(f"scratch/{self._place.presence.target}")
@@ -72,10 +79,7 @@ class Run:
                     yield seconds
         finally:
             self._feed.cancel()
-            self.report.conclude()
-            if self.entry.request.profile:
-                add_hot_lines(self.summary, self._place.session.scheduler.figures())
-            self._historian.look(self.summary.seconds, last=True)
+            self._sum_up(is_last=True)
 
     def wind_down(self) -> None:
         """Finish only the records that have been started."""
@@ -102,49 +106,59 @@ class Run:
         with contextlib.closing(self._feeding()) as feeding:
             for seconds in feeding:
                 yield seconds
-                self._follow()
+                self._take_outcomes()
                 if not self._is_wanted:
                     break
-        while not self._tracker.is_idle if self._is_wanted else self._is_winding_down():
+        while self._awaits_outcomes():
             yield SOON
-            self._follow()
-        if self._is_wanted:
-            assert self.summary.finished == self.summary.records, self.summary
-            self._remark()
-            request = self.entry.request
-            if request.retry is None and self.summary.records != request.limit:
-                yield from self._place.session.ask(NoteComplete())
-            self.complete = True
+            self._take_outcomes()
+        if not self._is_wanted:
+            return
+        assert self.summary.finished == self.summary.records, self.summary
+        self._tracker.warn_of_empty_joins()
+        (session, ledger, presence), request = self._place, self.entry.request
+        if request.mirror:
+            first_row = self._pass_number * ROWS_A_PASS
+            ledger.close_keyless_failures(presence.target, self.entry.id, first_row)
+        if not self._is_later_pass:
+            self._explain_skipped_documents()
+            self._check_job_version()
+        if request.retry is None and self.summary.records != request.limit:
+            yield from session.ask(NoteComplete())
+        self.complete = True
 
-    def _follow(self) -> None:
+    def _awaits_outcomes(self) -> bool:
+        if self._is_wanted:
+            return not self._tracker.is_idle
+        return self._feed.state is FeedState.WINDING_DOWN and self._feed.is_busy
+
+    def _take_outcomes(self) -> None:
         for check in self._tracker.follow(self._feed):
             self.source.done(check.block)
 
-    def _count(self) -> None:
+    def _take_counts_from_source(self) -> None:
         summary, source = self.summary, self.source
-        summary.records = source.records + self._tracker.unremoved
-        summary.unchanged += source.unchanged - self._found_unchanged
-        self._found_unchanged = source.unchanged
-
-    def _is_winding_down(self) -> bool:
-        return self._feed.state is FeedState.WINDING_DOWN and self._feed.is_busy
+        summary.records = source.records + self._tracker.failed_removals
+        summary.unchanged += source.unchanged - self._unchanged_in_source
+        self._unchanged_in_source = source.unchanged
 
     def _feeding(self) -> Steps[None]:
+        """Put each of the source's blocks into the feed."""
         (session, ledger, presence), request = self._place, self.entry.request
-        force = request.force or request.retry is not None
         failures_of = presence.target if ledger.has_failures(presence.target) else ""
         survey: Survey | None = None
-        if (
-            self.source.needs_server or session.server_is_up()
-        ):  # A wrong URI should not wait for a long read.
+        # Connect before reading where possible, so that a wrong URI is reported at once.
+        if self.source.needs_server or session.server_is_up():
             survey = yield from self._prepared()
+        # Blocks may start before the whole input is known to be sound, with two exceptions.
+        # Checking a record updates its open failure, which an input that is refused must not do.
+        # And a sync must first learn which of the stored results belong to its source.
+        must_judge = request.mirror and not (survey and survey.empty)
+        is_eager = not failures_of and not must_judge
         given = 0
-        # Checking a record renews its open failure, which an input that is refused must not do.
-        # And a sync must first learn whose the stored results are.
-        is_eager = not failures_of and (not request.mirror or bool(survey and survey.empty))
         with contextlib.closing(self.source.blocks(is_eager)) as blocks:
             for step in blocks:
-                self._count()
+                self._take_counts_from_source()
                 if isinstance(step, Settled):
                     survey = survey or (yield from self._prepared())
                     if step.afresh:
@@ -153,7 +167,7 @@ class Run:
                         self._feed, given = self._open_feed(), 0
                     else:
                         self._feed.release(step.replaced)
-                    self.report.start_rate()
+                    self.report.restart_rate()
                 elif isinstance(step, Block):
                     survey = survey or (yield from self._prepared())
                     self._feed.expected = max(
@@ -164,14 +178,13 @@ class Run:
                     while self.source.is_settled and not self._feed.has_room:
                         yield SOON
                     check = Check(
-                        step,
-                        survey,
-                        force,
-                        failures_of,
-                        None,
-                        request.mirror,
-                        self.source.standing,
-                        self._drops,
+                        block=step,
+                        survey=survey,
+                        force=request.force or request.retry is not None,
+                        failures_of=failures_of,
+                        mirror=request.mirror,
+                        standing=self.source.standing,
+                        drops=self._drops_file,
                     )
                     self._tracker.put(self._feed, check)
                     given += step.count
@@ -179,50 +192,57 @@ class Run:
                     if self.source.is_counted:
                         self._feed.expected = 0
                     yield step
-        self._count()
+        self._take_counts_from_source()
         self._feed.expected = 0
         self._feed.close()
 
     def _prepared(self) -> Steps[Survey]:
-        patient = self.entry.kind == "submission" or self._number > 0
-        survey = yield from self._place.session.prepared(patient)
+        """Wait for MongoDB, and enter the job and the source in the catalog."""
+        is_in_service = self.entry.kind == "submission" or self._pass_number > 0
+        survey = yield from self._place.session.prepared(patient=is_in_service)
         self.source.standing = yield from enrolled(
-            self._place, self.entry, self.source.query, survey, is_routine=self._number > 1
+            self._place, self.entry, self.source.query, survey, is_routine=self._is_later_pass
         )
-        self._feed.destination = self._destination  # It has no records yet.
+        self._feed.destination = self._destination  # This is safe, as the feed is still empty.
         return replace(survey, empty=False, parts=None) if self.source.is_shared else survey
 
-    def _remark(self) -> None:
-        self._tracker.remark()
-        session, ledger, presence = self._place
-        info, target = session.info, presence.target
-        if self.entry.request.mirror:
-            ledger.close_keyless_failures(target, self.entry.id, self._number * ROWS_A_PASS)
-        if self._number > 1:
-            return
+    def _explain_skipped_documents(self) -> None:
         if waiting := self.source.waiting:
             after = ", ".join(self.entry.request.input.after)
             log.say(f"{log.amount(waiting, 'document')} must wait for {after}.")
-        if (
-            self.source.query
-            and info.built_in
-            and info.built_in.input_field
-            and self.summary.dropped
-        ):
+        built_in = self._place.session.info.built_in
+        if self.source.query and self.summary.dropped and built_in and built_in.input_field:
             blank = log.amount(self.summary.dropped, "document")
-            log.say(f"Dropped {blank} with nothing in {info.built_in.input_field!r}.")
-        earlier = ledger.source_of(target, info.version)
-        if earlier and info.source_hash and earlier != info.source_hash and self.summary.unchanged:
+            log.say(f"Dropped {blank} with nothing in {built_in.input_field!r}.")
+
+    def _check_job_version(self) -> None:
+        """Warn if the job's code has changed and its version has not, or else note the code."""
+        session, ledger, presence = self._place
+        version, current = session.info.version, session.info.source_hash
+        earlier = ledger.code_hash(presence.target, version)
+        if earlier == current:
+            return
+        if earlier and current and self.summary.unchanged:
             log.warn(
                 f"the job's source changed and its version did not, so "
                 f"{log.amount(self.summary.unchanged, 'earlier result')} stayed as they were. "
                 "Raise version, or use --force, to recompute them."
             )
-        elif earlier != info.source_hash and (earlier is None or self.entry.request.retry is None):
-            ledger.set_source(target, info.version, info.source_hash)
+        elif earlier is None or self.entry.request.retry is None:
+            ledger.set_code_hash(presence.target, version, current)
 
     def _publish(self) -> None:
-        self._historian.look(time.monotonic() - self.report.started)
+        if self._historian and self._historian.is_due(self.report.seconds):
+            self._sum_up()
         if (now := time.monotonic()) - self._published_at > _PUBLISH_SECONDS:
             self._published_at = now
-            self._place.presence.publish({"run": self.entry.id, **self.report.live()})
+            figures = self.report.live(self.summary, self.source.is_counted)
+            self._place.presence.publish({"run": self.entry.id, **figures})
+
+    def _sum_up(self, is_last: bool = False) -> None:
+        self.report.sum_up(self.summary, self.source.reading_seconds)
+        if self._historian:
+            history, sweeper = self._historian.history, self.source.sweeper
+            history.is_counted = self.source.is_counted or self.complete
+            history.withheld = sweeper.withheld if sweeper else ""
+            self._historian.record(self.summary, is_last)

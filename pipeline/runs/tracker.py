@@ -20,17 +20,17 @@ from pipeline.state.drops import remember_drops
 
 class _UnderWay(Struct):
     check: Check
-    left: int
+    left: int  # How many of the block's records have no outcome yet.
 
 
 class Tracker:
-    """It keeps the summary's counts and the ledger's failures true, in any order of outcomes."""
+    """Updates the summary's counts and the ledger's failures, in whatever order outcomes come."""
 
     def __init__(self, summary: Summary, failures: Failures) -> None:
         self.summary, self.failures = summary, failures
         self._blocks: list[_UnderWay] = []  # In the order of their rows.
         self._joins: JoinTallies = {}
-        self.unremoved = 0  # Records that are gone, and count as failed as their results stay.
+        self.failed_removals = 0  # Records that have left the source, but whose results remain.
 
     @property
     def is_idle(self) -> bool:
@@ -53,7 +53,7 @@ class Tracker:
         self._blocks = [each for each in self._blocks if each.left]
         return done
 
-    def remark(self) -> None:
+    def warn_of_empty_joins(self) -> None:
         for label, (asked, matched, hint) in self._joins.items():
             if asked and not matched:
                 items = log.amount(asked, "item")
@@ -65,7 +65,7 @@ class Tracker:
             match outcome:
                 case heard.Ended(Ending.FAILED_BEFORE, rows):
                     self._count("failed", rows)
-                    self.failures.stand(rows)
+                    self.failures.carry_over(rows)
                 case heard.Ended(Ending.DELETED, rows):
                     self._count(Ending.DROPPED, rows)
                     self.failures.ended(rows, tried=True)
@@ -79,21 +79,23 @@ class Tracker:
                     self.failures.failed(self._holder(rows[0]).check.block, failures)
                     self._count("failed", rows)
                 case heard.FailedBefore(digests):
-                    self.failures.before |= digests
+                    self.failures.earlier |= digests
                 case heard.Lost(rows):
-                    check = self._holder(rows[0]).check  # Some may have been written since.
+                    check = self._holder(rows[0]).check
+                    # Some of these may have been written since the collection was surveyed.
                     survey = replace(check.survey, empty=False, parts=True)
                     feed.check(replace(check, survey=survey, force=True, rows=rows))
                 case heard.Joined(tallies):
                     for label, (asked, matched, hint) in tallies.items():
-                        before = self._joins.get(label, (0, 0, ""))
-                        self._joins[label] = before[0] + asked, before[1] + matched, hint
+                        asked_before, matched_before, _ = self._joins.get(label, (0, 0, ""))
+                        self._joins[label] = asked_before + asked, matched_before + matched, hint
                 case heard.Returned() | heard.Reply() | heard.Found():
                     raise AssertionError(f"A feed of checks heard {outcome}")
                 case _:
                     assert_never(outcome)
 
     def _count(self, name: str, rows: Sequence[int]) -> None:
+        """Add the rows to a count. In a block of records that are gone, a drop is a removal."""
         first = self._holder(rows[0])
         if not first.check.block.gone:
             setattr(self.summary, name, getattr(self.summary, name) + len(rows))
@@ -102,14 +104,15 @@ class Tracker:
         elif name == "failed":
             self.summary.failed += len(rows)
             self.summary.records += len(rows)
-            self.unremoved += len(rows)
+            self.failed_removals += len(rows)
         if rows[-1] in first.check.block.rows:
             first.left -= len(rows)
-        else:  # Only the duplicates among early blocks span several.
+        else:  # The duplicates among the early blocks come in one outcome that spans blocks.
             for row in rows:
                 self._holder(row).left -= 1
 
     def _holder(self, row: int) -> _UnderWay:
+        """The block that the row is in."""
         return self._blocks[bisect.bisect_right(self._blocks, row, key=_first_row) - 1]
 
 

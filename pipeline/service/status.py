@@ -4,7 +4,7 @@ import time
 from typing import Any
 
 from pipeline.state.ledger import Entry, Ledger
-from pipeline.state.presence import present, serves
+from pipeline.state.presence import present, serves, with_true_state
 
 _OF_DAEMON = "pid", "job", "collection", "activity", "reload_error"
 
@@ -14,10 +14,11 @@ def status_of(ledger: Ledger) -> dict[str, Any]:
     daemon = next((who for who in everyone if who["kind"] in ("daemon", "sync")), {})
     working = {who["run"]: who for who in everyone if "run" in who}
     shown = next(iter(working.values()), daemon)
-    entries = [
-        (each.kind, _described(each, working.get(each.id), everyone)) for each in ledger.entries()
-    ]
-    submissions = [entry for kind, entry in entries if kind == "submission"]
+    runs: list[dict[str, Any]] = []
+    submissions: list[dict[str, Any]] = []
+    for entry in ledger.entries():
+        listed = runs if entry.kind == "run" else submissions
+        listed.append(_described(entry, working.get(entry.id), everyone))
     waiting = [each for each in submissions if each["state"] in ("queued", "running")]
     latest = ledger.latest()
     last_success = ledger.last_success()
@@ -33,7 +34,7 @@ def status_of(ledger: Ledger) -> dict[str, Any]:
         "last_success_seconds": last_success and round(time.time() - last_success, 1),
         "open_failures": ledger.count_failures(),
         "submissions": submissions,
-        "runs": [entry for kind, entry in entries if kind == "run"],
+        "runs": runs,
         "stages": shown.get("stages", []),
         "devices": shown.get("devices", []),
         "records_per_second": shown.get("records_per_second", 0.0),
@@ -46,19 +47,17 @@ def status_of(ledger: Ledger) -> dict[str, Any]:
 def _described(
     entry: Entry, live: dict[str, Any] | None, everyone: list[dict[str, Any]]
 ) -> dict[str, Any]:
-    state, targets = entry.state, {who["target"] for who in everyone}
-    if state == "running" and entry.target not in targets:  # Whoever was running it was killed.
-        state = "queued" if entry.kind == "submission" else "failed"
+    entry = with_true_state(entry, everyone)
+    has_daemon = any(serves(who, entry.request.job) for who in everyone)
     return {
         "id": entry.id,
-        "state": state,
+        "state": entry.state,
         **entry.summary.as_json(),
-        **(live["counts"] if live and state == "running" else {}),
+        **(live["counts"] if live and entry.state == "running" else {}),
         "inputs": ["(retry)"] if entry.request.retry is not None else entry.request.names,
         "created": entry.created,
         "started": entry.started,
         "finished": entry.finished,
         "error": entry.error,
-        "unserved": state == "queued"
-        and not any(serves(who, entry.request.job) for who in everyone),
+        "unserved": entry.state == "queued" and not has_daemon,
     }

@@ -14,7 +14,7 @@ from pipeline.runs.sources import source_for
 from pipeline.runs.sources.base import Place
 from pipeline.service.workload import WIND_DOWN_SECONDS, ServiceHost
 from pipeline.state import spool
-from pipeline.state.ledger import Entry, Ledger
+from pipeline.state.ledger import Entry, Ledger, Request
 from pipeline.state.presence import Presence, present
 
 MOST_STRIKES = 10
@@ -37,7 +37,7 @@ class Submissions:
             self._sweep_at = time.monotonic() + min(keep_seconds, _SWEEP_SECONDS)
         if entry := claim_next(ledger, presence):
             yield from work_on(service, entry)
-            # A sweep reads every waiting submission, so it follows only the last of a backlog.
+            # A sweep reads every waiting submission, so do it only once the backlog is empty.
             if next(backlog(ledger, presence), None) is None:
                 self._sweep_at = 0.0
             elif entry.request.snapshot and ledger.state_of(entry.id) == "done":
@@ -53,10 +53,8 @@ class Submissions:
 
 def work_on(service: ServiceHost, entry: Entry) -> Steps[None]:
     session, ledger, _ = service.place
-    names = entry.request.names
-    what = ", ".join(names[:3]) + f" and {len(names) - 3:,} more" * (len(names) > 3)
-    what = "failed records" if entry.request.retry is not None else what or "no files"
-    log.say(f"Submission {entry.id} {'resumes' if entry.started else 'starts'}: {what}")
+    verb = "resumes" if entry.started else "starts"
+    log.say(f"Submission {entry.id} {verb}: {_input_of(entry.request)}")
     service.show(f"Submission {entry.id}")
     try:
         run = Run(service.place, entry, source_for(service.place, entry.request))
@@ -75,11 +73,13 @@ def work_on(service: ServiceHost, entry: Entry) -> Steps[None]:
         ledger.save_progress(entry.id, run.summary)
         fail(ledger, entry, error.exit_status, str(error))
     except (PipelineError, GeneratorExit):
-        # These would befall any submission, but it may be this one that fills the disk.
+        # Such an error is not this submission's fault, unless it is what has filled the disk.
+        # Then it keeps its strike, so that it is set aside in the end.
         if not ledger.state.is_full():
             ledger.requeue(entry.id)
         raise
-    while run.is_busy and not service.must_give_way:  # Its writes must not land after the next's.
+    # This submission's last writes must not land after those of the next one.
+    while run.is_busy and not service.must_give_way:
         service.show("Finishing the work under way")
         session.scheduler.raise_fault()
         yield SOON
@@ -87,10 +87,19 @@ def work_on(service: ServiceHost, entry: Entry) -> Steps[None]:
     run.clean_up()
 
 
+def _input_of(request: Request) -> str:
+    if request.retry is not None:
+        return "failed records"
+    names = request.names
+    more = f" and {len(names) - 3:,} more" if len(names) > 3 else ""
+    return ", ".join(names[:3]) + more if names else "no files"
+
+
 def follow(service: ServiceHost, run: Run, label: str) -> Steps[None]:
-    """Until it ends, or must give way to a stop, a reload or its cancellation."""
+    """Drive a run until it ends or is cancelled, or until the service stops or reloads."""
     session, ledger, _ = service.place
-    deadline, polled_at, acquitted, id = None, 0.0, False, run.entry.id
+    id, deadline = run.entry.id, None
+    polled_at, has_stored = 0.0, False
     with contextlib.closing(run.steps()) as steps:
         for seconds in steps:
             yield seconds
@@ -102,10 +111,10 @@ def follow(service: ServiceHost, run: Run, label: str) -> Steps[None]:
                 break
             if now - polled_at > _POLL_SECONDS:
                 polled_at = now
-                service.show(f"{label}: {summary.finished:,} of {summary.records:,}", False)
-                if summary.stored and not acquitted:
-                    acquitted = True
-                    ledger.acquit(id)
+                service.show(f"{label}: {summary.finished:,} of {summary.records:,}", publish=False)
+                if summary.stored and not has_stored:
+                    has_stored = True
+                    ledger.clear_strikes(id)
                 if ledger.state_of(id) == "cancelled":
                     log.say(f"Submission {id} was cancelled.")
                     break
@@ -113,7 +122,7 @@ def follow(service: ServiceHost, run: Run, label: str) -> Steps[None]:
 
 def backlog(ledger: Ledger, presence: Presence) -> Iterator[Entry]:
     """This daemon's submissions, oldest first. Daemons of other jobs may share the folder."""
-    others = None
+    others = None  # The targets of other live commands, which are read only if needed.
     for entry in ledger.unfinished():
         if entry.kind == "submission" and presence.serves(entry.request.job):
             if others is None:

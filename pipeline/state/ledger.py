@@ -10,15 +10,19 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct, field
 
-from pipeline.core.errors import UsageError
+from pipeline.core import log
+from pipeline.core.errors import PipelineError, UsageError
 from pipeline.core.settings import Given, InputSettings, JobSettings
 from pipeline.core.summary import Summary
 from pipeline.protocol.orders import Source
 from pipeline.state.folder import StateFolder
 from pipeline.state.schema import migrate
 
-BOOKMARK = "bookmark"  # A note of a target's: the place of its sync in a change stream.
-_FAR = 2**62  # Beyond any id or row, and within SQLite's integers.
+BOOKMARK = "bookmark"  # The name of a target's note that holds its sync's place in a change stream.
+HISTORY = "history"  # The name of a run's note that holds its figures over time.
+INTERRUPTED, KILLED = 130, 137  # The exit statuses of runs that ended so, as a shell gives them.
+KILLED_ERROR = "Its process was killed, perhaps for lack of memory, or its host went down."
+_FAR = 2**62  # This is greater than any id or row, and still fits SQLite's integers.
 _SOURCE = "coalesce(json_extract(request, '$.source'), '')"
 
 State = Literal["queued", "running", "done", "failed", "cancelled"]
@@ -29,17 +33,17 @@ class Request(Struct, frozen=True):
 
     sources: list[Source] = field(default_factory=list)
     input: InputSettings = field(default_factory=InputSettings)
-    job: JobSettings = field(default_factory=JobSettings)  # Of a submission: whom it is for.
-    settings: dict[str, Any] = field(default_factory=dict)  # In place of `given`, in older runs.
-    given: list[Given] = field(default_factory=list)  # Of a run, for `retry` to start from.
+    job: JobSettings = field(default_factory=JobSettings)  # The job that a submission is for.
+    settings: dict[str, Any] = field(default_factory=dict)  # Older releases kept this, not `given`.
+    given: list[Given] = field(default_factory=list)  # A run's settings, which `retry` reuses.
     force: bool = False
     profile: bool = False
-    snapshot: str = ""  # Its folder in the spool, where the sources' paths start.
+    snapshot: str = ""  # A submission's folder in the spool. The sources' paths are relative to it.
     retry: int | None = None  # The run whose failures are the input; 0 for every run.
-    target: str | None = None  # Where those failures were.
+    target: str | None = None  # The target that those failures belong to.
     limit: int | None = None
-    mirror: bool = False  # A sync's: results go with their records, and failures wait for a change.
-    source: str | None = None  # Its source's digest in hex, once that is known.
+    mirror: bool = False  # True for a sync, which removes results and skips unchanged failures.
+    source: str | None = None  # The source's digest in hex, once that is known.
 
     @property
     def names(self) -> list[str]:
@@ -48,11 +52,13 @@ class Request(Struct, frozen=True):
 
     @property
     def is_live(self) -> bool:
-        """Its source is read where it is, and never copied."""
+        """Whether the source is a collection or a folder, which is read in place, not copied."""
         return bool(self.input.collection or self.input.files)
 
 
 class Entry(Struct):
+    """A run or a submission."""
+
     id: int
     kind: Literal["run", "submission"]
     state: State
@@ -64,7 +70,7 @@ class Entry(Struct):
     summary: Summary
     error: str | None
     exit_status: int | None
-    strikes: int  # Attempts in a row that stored nothing and ended with the daemon.
+    strikes: int  # How many times in a row the daemon died on it with nothing stored.
 
 
 class FailedRecord(Struct):
@@ -87,17 +93,28 @@ class FailedRecord(Struct):
         return f"{self.file} line {self.line}" if self.line else self.file
 
     @property
+    def readable_key(self) -> str:
+        """The key as JSON with its letters unescaped, or "" if the record has no key."""
+        return "" if self.key == "null" else json.dumps(json.loads(self.key), ensure_ascii=False)
+
+    @property
     def subject(self) -> str:
-        """Its place, and for a document its `_id`, as a collection has no lines."""
+        """The record's place. For a document that is its `_id`, as a collection has no lines."""
         is_document = not self.line and self.key not in ("null", json.dumps(self.file))
-        return f"{self.file} _id {self.key}".strip() if is_document else self.place
+        return f"{self.file} _id {self.readable_key}".strip() if is_document else self.place
+
+    @property
+    def frames(self) -> tuple[str, ...]:
+        """The traceback's path through the code, without the error's message."""
+        return tuple(line for line in self.traceback.splitlines() if line.startswith("  File"))
 
 
-_ENTRY_COLUMNS, _FAILURE_COLUMNS = (", ".join(k.__struct_fields__) for k in (Entry, FailedRecord))
+_ENTRY_COLUMNS = ", ".join(Entry.__struct_fields__)
+_FAILURE_COLUMNS = ", ".join(FailedRecord.__struct_fields__)
 
 
 class Ledger:
-    """Any number of processes may have it open. Every change is on disk when its method returns."""
+    """Many processes may have the ledger open. A change is on disk when its method returns."""
 
     def __init__(self, state: StateFolder) -> None:
         self.state = state
@@ -122,10 +139,10 @@ class Ledger:
             return found[0]
         raise UsageError(f"There is no run or submission {id}. `pipeline status` lists them.")
 
-    def entries(self, where: str = "TRUE", *values: Any, newest: int = -1) -> list[Entry]:
-        """Oldest first."""
-        query = f"SELECT {_ENTRY_COLUMNS} FROM runs WHERE {where} ORDER BY id DESC LIMIT ?"
-        return [_entry(row) for row in self._db.execute(query, (*values, newest))][::-1]
+    def entries(self, where: str = "TRUE", *values: Any) -> list[Entry]:
+        """The entries that match an SQL condition, oldest first."""
+        query = f"SELECT {_ENTRY_COLUMNS} FROM runs WHERE {where} ORDER BY id"
+        return [_entry(row) for row in self._db.execute(query, values)]
 
     def state_of(self, id: int) -> State | None:
         """Unlike `get`, this does not decode the request, which may list any number of files."""
@@ -133,7 +150,7 @@ class Ledger:
         return row[0] if row else None
 
     def unfinished(self) -> Iterator[Entry]:
-        """Oldest first, and each read only when its turn comes."""
+        """The queued and running entries, oldest first. Each is read only when it is needed."""
         first = "SELECT min(id) AS id FROM runs WHERE state = '{}' AND id > :after"
         query = f"SELECT min(id) FROM ({first.format('queued')} UNION {first.format('running')})"
         id = 0
@@ -167,23 +184,39 @@ class Ledger:
                 )
         return bool(claimed)
 
-    def acquit(self, id: int) -> None:
+    def clear_strikes(self, id: int) -> None:
         self._db.execute("UPDATE runs SET strikes = 0 WHERE id = ?", (id,))
 
     def save_progress(self, id: int, summary: Summary) -> None:
         self._db.execute("UPDATE runs SET summary = ? WHERE id = ?", (_json(summary), id))
 
+    def save_history(self, id: int, summary: Summary, history: bytes) -> None:
+        """This does not wait for the disk, so it survives a kill but maybe not a power cut."""
+        try:
+            self._db.execute("PRAGMA synchronous = NORMAL")
+            self.save_progress(id, summary)
+            self.set_note(str(id), HISTORY, history)
+        finally:
+            self._db.execute("PRAGMA synchronous = FULL")
+
     def finish(self, id: int, state: State, exit_status: int, error: str | None = None) -> bool:
-        """False if it had ended already."""
+        """Returns False if the entry had ended already."""
         return self._change(
             id, state=state, exit_status=exit_status, error=error, finished=time.time()
         )
 
-    def close_interrupted_runs(self, target: str) -> None:
-        """For the holder of a target: whoever held it before and left no word was killed."""
+    def fail(self, id: int, error: BaseException) -> bool:
+        """Finish an entry with the error that ended it."""
+        if not isinstance(error, Exception):
+            return self.finish(id, "failed", INTERRUPTED, "It was interrupted.")
+        exit_status = error.exit_status if isinstance(error, PipelineError) else 3
+        return self.finish(id, "failed", exit_status, log.hide_passwords(str(error) or repr(error)))
+
+    def close_killed_runs(self, target: str) -> None:
+        """The caller has just locked the target, so a run that is still marked running is dead."""
         query = "SELECT id FROM runs WHERE state = 'running' AND kind = 'run' AND target = ?"
         for (id,) in self._db.execute(query, (target,)).fetchall():
-            self.finish(id, "failed", 130, "It was interrupted.")
+            self.finish(id, "failed", KILLED, KILLED_ERROR)
 
     def requeue(self, id: int) -> None:
         self._change(id, state="queued", strikes=0)
@@ -200,7 +233,7 @@ class Ledger:
         return cursor.rowcount == 1
 
     def needed_snapshots(self, horizon: float) -> set[str]:
-        """Those still to be worked on, and those of failed submissions that are recent."""
+        """The snapshots of unfinished submissions, and of those that failed after `horizon`."""
         query = (
             "SELECT json_extract(request, '$.snapshot') FROM runs "
             "WHERE state IN ('queued', 'running') OR (state = 'failed' AND finished >= ?)"
@@ -208,15 +241,16 @@ class Ledger:
         return {name for (name,) in self._db.execute(query, (horizon,))}
 
     def readdress(self, entry: Entry, job: JobSettings) -> None:
+        """Change the job that a submission is for."""
         request = _json(msgspec.structs.replace(entry.request, job=job))
         self._change(entry.id, request=request)
 
-    def name_source(self, id: int, source: str) -> None:
+    def set_source_digest(self, id: int, source: str) -> None:
         query = "UPDATE runs SET request = json_set(request, '$.source', ?) WHERE id = ?"
         self._db.execute(query, (source, id))
 
     def sources_of_failures(self, target: str, run: int | None) -> set[str]:
-        """A run from before sources had digests gives ""."""
+        """The source digests of runs with open failures. A run of an older release gives ""."""
         query = (
             f"SELECT DISTINCT {_SOURCE} FROM runs WHERE id IN "
             "(SELECT run FROM failures WHERE target = ? AND run = coalesce(?, run))"
@@ -250,7 +284,7 @@ class Ledger:
             "AND target = coalesce(?, target) ORDER BY run, row LIMIT 16"
         )
         after, last_run = (run or 0, -_FAR), _FAR if run is None else run
-        # In pages: an open cursor would keep this connection from seeing others' changes.
+        # Read in pages, as an open cursor would hide other processes' changes from us.
         while page := self._db.execute(query, (*after, last_run, target)).fetchall():
             yield from (FailedRecord(*row) for row in page)
             after = page[-1][:2]
@@ -260,7 +294,7 @@ class Ledger:
         return self._db.execute(query, (target,)).fetchone() is not None
 
     def failed_among(self, target: str, digests: list[bytes]) -> dict[bytes, bytes | None]:
-        """Those with an open failure, and the fingerprint with which each failed."""
+        """Maps each digest that has an open failure to the fingerprint with which it failed."""
         marks = ", ".join("?" * len(digests))
         query = f"SELECT digest, fingerprint FROM failures WHERE target = ? AND digest IN ({marks})"
         return dict(self._db.execute(query, (target, *digests)).fetchall())
@@ -275,7 +309,7 @@ class Ledger:
         return [key for (key,) in self._db.execute(query, (target, run, file))]
 
     def adopt_failures(self, target: str, run: int, digests: dict[int, bytes]) -> None:
-        """List these open failures under a run, at its rows."""
+        """Move open failures to a run. `digests` maps that run's rows to the failures' digests."""
         with self._transaction():
             self._db.executemany(
                 "UPDATE OR IGNORE failures SET run = :run, row = :row "
@@ -287,12 +321,16 @@ class Ledger:
             )
 
     def close_keyless_failures(self, target: str, run: int, first_row: int) -> None:
-        """After a whole pass: those that it did not meet again have been mended."""
+        """Close the failures without a key that a complete pass did not meet again."""
         query = "DELETE FROM failures WHERE target = ? AND key = 'null' AND (run != ? OR row < ?)"
         self._db.execute(query, (target, run, first_row))
 
     def count_failures(self) -> int:
         return self._db.execute("SELECT count(*) FROM failures").fetchone()[0]  # type: ignore[no-any-return]
+
+    def count_failures_by_run(self, target: str) -> dict[int, int]:
+        query = "SELECT run, count(*) FROM failures WHERE target = ? GROUP BY run ORDER BY run"
+        return dict(self._db.execute(query, (target,)).fetchall())
 
     def close_failures(self, target: str, digests: Iterable[bytes]) -> None:
         with self._transaction():
@@ -302,7 +340,7 @@ class Ledger:
             )
 
     def renew_failures(self, target: str, newer: Iterable[tuple[Any, ...]]) -> None:
-        """Each of `newer` is a file, a line, a folder and a record, and their key's digest."""
+        """Update failures' copies of records from (file, line, folder, record, digest) tuples."""
         with self._transaction():
             self._db.executemany(
                 "UPDATE failures SET file = ?, line = ?, folder = ?, record = ? "
@@ -310,14 +348,14 @@ class Ledger:
                 ((*values, target) for values in newer),
             )
 
-    def source_of(self, target: str, version: object) -> str | None:
-        """The hash of the source that made this version's results."""
+    def code_hash(self, target: str, version: object) -> str | None:
+        """The hash of the job's code that made this version's results."""
         query = "SELECT hash FROM sources WHERE target = ? AND version = ?"
         row = self._db.execute(query, (target, repr(version))).fetchone()
         return row[0] if row else None
 
-    def set_source(self, target: str, version: object, source_hash: str) -> None:
-        values = target, repr(version), source_hash
+    def set_code_hash(self, target: str, version: object, code_hash: str) -> None:
+        values = target, repr(version), code_hash
         self._db.execute("INSERT OR REPLACE INTO sources VALUES (?, ?, ?)", values)
 
     def forget_before(self, moment: float) -> None:
@@ -335,8 +373,8 @@ class Ledger:
                 values | {"success": self.last_success()},
             )
             self._db.execute(
-                "DELETE FROM notes WHERE name = 'history' "
-                "AND owner NOT IN (SELECT id || '' FROM runs)"
+                "DELETE FROM notes WHERE name = ? AND owner NOT IN (SELECT id || '' FROM runs)",
+                (HISTORY,),
             )
 
     def note(self, owner: str, name: str) -> bytes | None:
@@ -355,13 +393,13 @@ class Ledger:
 
     @contextlib.contextmanager
     def _transaction(self) -> Iterator[None]:
-        self._db.execute("BEGIN IMMEDIATE")
         with self._db:
+            self._db.execute("BEGIN IMMEDIATE")
             yield
 
 
 def _json(value: Any) -> str:
-    # Through the json module, which can hold file names that are not valid UTF-8.
+    # Unlike msgspec, the json module can encode file names that are not valid UTF-8.
     return json.dumps(msgspec.to_builtins(value, enc_hook=str))
 
 

@@ -10,11 +10,14 @@ import time
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from pipeline.core.errors import CannotFinish
 from pipeline.core.settings import JobSettings, Settings
 from pipeline.definition.spec import JobInfo
 from pipeline.host.locks import Lock, is_held
 from pipeline.state.folder import StateFolder
+from pipeline.state.ledger import KILLED, KILLED_ERROR, Entry
 
 _FOLDER = "running"
 
@@ -29,12 +32,14 @@ def target_of(settings: Settings, collection: str, job: str) -> str:
 
 
 def tuning_of(job: JobSettings) -> str:
-    """Tells whether two commands were given the same options and key, without showing them."""
+    """A hash of the options and the key, to compare two commands without showing either's."""
     given = sorted((name, str(value)) for name, value in job.options.items()), job.key
     return hashlib.sha256(json.dumps(given).encode()).hexdigest()[:24]
 
 
 class Presence:
+    """A command's lock on its target, and the file in which it publishes its figures."""
+
     def __init__(self, state: StateFolder, settings: Settings, info: JobInfo, kind: str) -> None:
         self.target, self.kind = target_of(settings, info.collection, info.name), kind
         self._state, self._published = state, ""
@@ -42,13 +47,13 @@ class Presence:
         self._lock = Lock(state.file(self._file.with_suffix(".lock")))
         if not self._lock.acquire():
             self._lock.close()
-            time.sleep(0.1)  # It may be just about to say who it is.
-            first = _read(self._file)
-            since = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(first.get("since", 0)))
-            advice = "Use `pipeline submit`" if first.get("kind") == "daemon" else "Wait for it"
+            time.sleep(0.1)  # The holder may not have written its file yet.
+            holder = _read(self._file)
+            since = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(holder.get("since", 0)))
+            advice = "Use `pipeline submit`" if holder.get("kind") == "daemon" else "Wait for it"
             raise CannotFinish(
                 f"The job {info.name!r} is already at work on {info.collection}: "
-                f"`pipeline {first.get('kind', 'run')}`, process {first.get('pid')}, "
+                f"`pipeline {holder.get('kind', 'run')}`, process {holder.get('pid')}, "
                 f"since {since}. {advice}, or stop it."
             )
         self._who = {"kind": kind, "pid": os.getpid(), "since": time.time(), "target": self.target}
@@ -62,7 +67,7 @@ class Presence:
         self.publish({})
 
     def note(self, **facts: Any) -> None:
-        """Publish these now, and with everything from now on."""
+        """Publish these facts now, and again with all later figures."""
         self._who |= facts
         self.publish(self._figures)
 
@@ -87,13 +92,24 @@ class Presence:
 def present(state: StateFolder) -> list[dict[str, Any]]:
     """What each live run and daemon last published."""
     files = sorted(state.folder(_FOLDER).glob("*.json"))
-    return [
-        found for file in files if is_held(file.with_suffix(".lock")) and (found := _read(file))
-    ]
+    published = (_read(file) for file in files if is_held(file.with_suffix(".lock")))
+    return [who for who in published if who]
+
+
+def with_true_state(entry: Entry, everyone: list[dict[str, Any]]) -> Entry:
+    """Correct an entry that is marked as running, though the process that ran it has died."""
+    if entry.state != "running":
+        return entry
+    holders = {who["kind"] for who in everyone if who["target"] == entry.target}
+    if entry.kind == "submission":
+        return entry if holders & {"daemon", "sync"} else replace(entry, state="queued")
+    if holders & {"run", "sync"}:
+        return entry
+    return replace(entry, state="failed", exit_status=KILLED, error=KILLED_ERROR)
 
 
 def serves(who: dict[str, Any], job: JobSettings) -> bool:
-    """Whether a submission for this job is that daemon's. What it leaves unsaid fits any."""
+    """Whether `who` is a daemon for this job. A setting that `job` leaves out matches any."""
     wanted = {"use": job.use, "job": job.name, "collection": job.collection}
     return who["kind"] == "daemon" and all(
         value in (None, who[name]) for name, value in wanted.items()

@@ -8,12 +8,15 @@ from functools import partial
 
 from pipeline.core import log
 from pipeline.core.errors import StoppedEarly, UsageError
+from pipeline.core.summary import Summary
 from pipeline.host.loop import SOON, Steps, beside
 from pipeline.host.watching import Watcher
 from pipeline.inputs.patterns import Pattern
 from pipeline.protocol.orders import Identity, Look, Query, Standing, StreamEvents, Survey
 from pipeline.runs.enrolment import enrolled
 from pipeline.runs.failures import Failures
+from pipeline.runs.history import Historian
+from pipeline.runs.report import Report
 from pipeline.runs.run import ROWS_A_PASS
 from pipeline.runs.sources.collection import inspected, query_for
 from pipeline.runs.tracker import Tracker
@@ -28,22 +31,28 @@ from pipeline.syncing.state import SyncState
 from pipeline.syncing.sweeping import Sweeper
 
 _REPORT_SECONDS = 1.0
-_LOOK_SECONDS = 10.0  # A command with the same state folder rings, and need not wait for this.
-_REFUSAL_SECONDS = 600  # Until a stream that the server refused is asked for again.
+_LOOK_SECONDS = (
+    10.0  # A command that shares the state folder rings the doorbell, to be seen sooner.
+)
+_REFUSAL_SECONDS = 600  # How long to wait before asking again for a stream that the server refused.
 
 
 class Mirror:
-    """A round is one stream's life, or one rescan. Nothing of a round is under way in the next."""
+    """Works in rounds. Each follows one change stream until it ends, or else makes one pass.
 
-    def __init__(self, service: ServiceHost, entry: Entry, is_proven: bool) -> None:
+    All the work of a round is finished before the next round begins.
+    """
+
+    def __init__(self, service: ServiceHost, entry: Entry, has_read_source: bool) -> None:
         self._service, self._place, self._entry = service, service.place, entry
         session, ledger, presence = service.place
         self._settings = settings = session.settings
         self._paths = [source.path for source in entry.request.sources]
         self._query = None if self._paths else query_for(settings.input, settings, session.info)
         self._state = SyncState(time.monotonic(), settings.sync.rescan_seconds)
-        self._passes = Passes(service, entry, self._state, Sweeper(self._judged), is_proven)
-        self.total = self._passes.total
+        self._passes = Passes(service, entry, self._state, Sweeper(self._judged), has_read_source)
+        self._report, self._historian = Report(session), Historian(service.place, entry.id)
+        self._historian.history.is_continuous = True
         self._drops = ledger.state.folder("scratch") / f"{presence.target}-drops"
         self._streams = 0
         self._changes: Changes | None = None
@@ -59,6 +68,7 @@ class Mirror:
         self._drops.unlink(missing_ok=True)
         with contextlib.ExitStack() as stack:
             stack.callback(self._drops.unlink, missing_ok=True)
+            stack.callback(lambda: self._historian.record(self.sum_up(), is_last=True))
             if self._paths:
                 matters = partial(self._matters, Pattern(self._settings.input))
                 self._watcher = Watcher(self._paths, matters, partial(ring, ledger.state))
@@ -70,6 +80,12 @@ class Mirror:
                 else:
                     yield from beside(self._round(), self._reporting())
 
+    def sum_up(self) -> Summary:
+        """The counts, stages and verdict of the whole sync so far."""
+        summary = self._passes.total_so_far()
+        self._report.sum_up(summary)
+        return summary
+
     def _round(self) -> Steps[None]:
         opening = yield from beside(self._opening(), self._until_giving_way())
         self._mode = "stream" if opening else "rescan"
@@ -79,9 +95,9 @@ class Mirror:
             yield from beside(self._rescan(), self._looking())
 
     def _opening(self) -> Steps[tuple[Query, Survey, Standing] | None]:
-        """Returns what following the stream takes, if there is one to follow."""
+        """Returns the arguments of `_follow_stream`, or None if the source has no change stream."""
         session, query = self._place.session, self._query
-        if not (query and query.is_keyed_by_id and time.monotonic() >= self._stream_at):
+        if not query or not query.is_keyed_by_id or time.monotonic() < self._stream_at:
             return None
         survey = yield from session.prepared(patient=True)
         with contextlib.suppress(UsageError):  # The pass will say what is wrong.
@@ -98,7 +114,7 @@ class Mirror:
             yield _REPORT_SECONDS
 
     def _rescan(self) -> Steps[None]:
-        """One pass, if it is due, and the rest until the next."""
+        """Makes a pass if one is due, and then waits until the next is due."""
         self._state.has_stream = False
         if self._is_pass_due():
             yield from self._pass()
@@ -111,24 +127,24 @@ class Mirror:
         self._bookmark = bookmark = Bookmark(self._place, self._query)
         if token := bookmark.token(self._identity):
             log.say(f"Following {query.collection} from where the last sync stopped.")
-            self._passes.is_proven = True
+            self._passes.has_read_source = True
         elif bookmark.exists:
             log.say(
                 "Rescanning: the job, the filter or the results have changed since the last sync."
             )
         state.stream_began(time.monotonic(), is_resumed=bool(token))
         self._streams += 1
-        failures = Failures(ledger, self._entry.id, presence.target, -self._streams * ROWS_A_PASS)
-        failures.go_on_regardless()
-        tracker = Tracker(self.total, failures)
+        base_row = -self._streams * ROWS_A_PASS  # The passes use the positive rows.
+        failures = Failures(ledger, self._entry.id, presence.target, base_row, may_stop_early=False)
+        tracker = Tracker(self._passes.total, failures)
         self._changes = changes = Changes(self._place, query, standing, state, tracker, token)
         working = changes.working(survey, str(self._drops))
         try:
             end = yield from beside(changes.listening(), working, self._passing(), self._looking())
         except (UsageError, StoppedEarly) as error:
-            if not self._passes.is_proven:
+            if not self._passes.has_read_source:
                 raise
-            end = StreamEvents([], None, 0, str(error).rstrip("."))
+            end = StreamEvents(ids=[], token=None, time=0, lost=str(error).rstrip("."))
         finally:
             changes.feed.wind_down()
         if end:
@@ -153,6 +169,8 @@ class Mirror:
     def _pass(self) -> Steps[None]:
         holds = self._changes.holds if self._changes else None
         yield from self._passes.make_one(holds, str(self._drops))
+        self._historian.history.withheld = self._passes.withheld
+        self._historian.save(self.sum_up())
 
     def _judged(self, standing: Standing, is_refused: bool) -> None:
         self._state.judged(is_refused, standing.is_filter_changed)
@@ -160,21 +178,21 @@ class Mirror:
             self._changes.standing = standing
 
     def _drained(self, changes: Changes) -> Steps[None]:
+        """Waits until the work that the stream and the latest pass have started is finished."""
         scheduler, deadline = self._place.session.scheduler, time.monotonic() + WIND_DOWN_SECONDS
         while changes.feed.is_busy or (self._passes.run and self._passes.run.is_busy):
-            if self._service.must_give_way and (
-                scheduler.waits.reason or time.monotonic() > deadline
-            ):
+            is_stuck = scheduler.waits.reason or time.monotonic() > deadline
+            if self._service.must_give_way and is_stuck:
                 break
             yield SOON
             changes.follow()
         changes.feed.cancel()
 
     def _looking(self) -> Steps[None]:
-        """Watches for what no event tells of, such as a dropped collection of results."""
+        """Checks now and then for changes that send no event, such as dropped results."""
         while True:
             self._hear_bell()
-            # The first pass enters the job in the catalog, which is no change behind its back.
+            # Wait until the job is in the catalog, or its entry would look like an outside change.
             is_enrolled = self._changes or self._passes.is_enrolled
             if is_enrolled and time.monotonic() >= self._look_at:
                 yield from self._look()
@@ -211,34 +229,37 @@ class Mirror:
             self._bookmark.save(self._identity, self._state.bookmark(self._changes.backlog.token))
 
     def _retry(self) -> Entry | None:
+        """The oldest submission that `pipeline retry` has queued for this sync."""
         _, ledger, presence = self._place
         submissions = (each for each in ledger.unfinished() if each.kind == "submission")
         return next((each for each in submissions if each.request.target == presence.target), None)
 
     def _hear_bell(self) -> None:
         if self._service.is_rung:
-            self._has_retry, self._look_at = self._retry() is not None, 0.0
+            self._has_retry = self._retry() is not None
+            self._look_at = 0.0
 
     def _is_interrupted(self) -> bool:
         self._hear_bell()
         return self._service.must_give_way or self._has_retry
 
     def _reporting(self) -> Steps[None]:
-        due, saved, mode = 0.0, 0, ""
+        """Saves the bookmark and the history, and publishes the status, about once a second."""
+        due, mode = 0.0, ""
         while True:
             self._place.session.scheduler.raise_fault()
             if (now := time.monotonic()) >= due or mode != self._mode:
                 due, mode = now + _REPORT_SECONDS, self._mode
                 self._save_bookmark()
-                if (finished := self.total.records + self.total.removed) != saved:
-                    saved = finished
-                    self._place.ledger.save_progress(self._entry.id, self.total)
                 self._show(now)
+            if self._historian.is_due(self._report.seconds):
+                self._historian.record(self.sum_up())
             yield due - now
 
     def _show(self, now: float) -> None:
         oldest = self._changes.backlog.oldest_change_at if self._changes else None
-        source, lag = ", ".join(self._entry.request.names), self._state.lag_seconds(now, oldest)
+        lag = self._state.lag_seconds(now, oldest)
+        source = ", ".join(self._entry.request.names)
         shown = {"source": source, "mode": self._mode, "lag_seconds": round(lag, 1)}
         self._place.presence.note(sync=shown if self._mode else None)
         if not (self._passes.run and self._passes.run.is_going):

@@ -1,5 +1,6 @@
-"""Makes a running sync's passes, and keeps their count."""
+"""Makes a continuous sync's passes, and adds up their counts."""
 
+import copy
 import time
 
 from msgspec.structs import replace
@@ -29,58 +30,76 @@ class Passes:
         entry: Entry,
         state: SyncState,
         sweeper: Sweeper,
-        is_proven: bool,
+        has_read_source: bool,
     ) -> None:
         self._service, self._place, self._entry = service, service.place, entry
         self._state, self._sweeper = state, sweeper
-        self.is_proven = is_proven  # Until the source has been read, a fault in it is a mistake.
-        self.total = Summary()
-        self.run: Run | None = None
+        # Until the source has been read once, an error in it is a mistake that ends the sync.
+        self.has_read_source = has_read_source
+        self.total = Summary()  # The counts of the stream, and of the passes that have ended.
+        self.run: Run | None = None  # The latest pass.
+        self.withheld = ""  # Why the latest pass kept results whose records may be gone.
         self._count = 0
-        self._said: set[str] = set()
+        self._is_under_way = False
+        self._warned: set[str] = set()
 
     @property
     def is_enrolled(self) -> bool:
         """Whether a pass has entered the job in the catalog."""
         return self._count > 1 or bool(self.run and self.run.source.standing.stamp.source)
 
-    def make_one(self, holds: Holds | None, drops: str) -> Steps[None]:
-        """`holds` are shared with a stream, if one is followed."""
+    def total_so_far(self) -> Summary:
+        """A copy of `total` that includes the pass under way."""
+        total = copy.copy(self.total)
+        if self._is_under_way:
+            _add(total, self._new_counts())
+        return total
+
+    def make_one(self, holds: Holds | None, drops_file: str) -> Steps[None]:
+        """`holds` are shared with the change stream, if one is being followed."""
         started, reading_before = time.monotonic(), self._reading_seconds()
-        self._count, self.run, has_worked = self._count + 1, None, False
+        self._count += 1
+        self.run, self._is_under_way = None, True
         self._state.pass_began(started)
         try:
-            run = yield from self._run(holds, drops)
+            run = yield from self._run(holds, drops_file)
             while run and run.is_busy and not self._service.must_give_way:
                 self._place.session.scheduler.raise_fault()
                 yield SOON
             if run and holds and not run.is_busy:
                 holds.let_go_of_all(run.source)
-            has_worked = run is not None and self._conclude(run)
+            if run:
+                self._conclude(run)
         finally:
-            now = time.monotonic()
+            _add(self.total, self._new_counts())
+            self._is_under_way = False
+            now, has_worked = time.monotonic(), self._has_worked()
             seconds = now - started
             if has_worked:  # The pass also computed results, so time only its reading.
                 seconds = min(seconds, self._reading_seconds() - reading_before)
             went_through = bool(self.run and self.run.complete and not self._sweeper.owes_removals)
             self._state.pass_ended(now, went_through, seconds, has_worked)
 
-    def _run(self, holds: Holds | None, drops: str) -> Steps[Run | None]:
-        remarks: list[str] = []
+    def _run(self, holds: Holds | None, drops_file: str) -> Steps[Run | None]:
+        warnings: list[str] = []
         try:
             paths = [source.path for source in self._entry.request.sources]
-            sources = sources_for(paths, self._place.session.settings.input, remarks.append)
+            sources = sources_for(paths, self._place.session.settings.input, warnings.append)
             entry = replace(self._entry, request=replace(self._entry.request, sources=sources))
-            self.run = Run(self._place, entry, self._source(entry, holds), self._count, drops)
+            self.run = Run(self._place, entry, self._source(entry, holds), self._count, drops_file)
             yield from follow(self._service, self.run, "Syncing")
-            remarks.append(self._sweeper.withheld if self.run.complete else "")
+            if self.run.complete:
+                self.withheld = self._sweeper.withheld
         except (UsageError, StoppedEarly) as error:
-            if not self.is_proven:
+            if not self.has_read_source:
                 raise
-            remarks.append(f"Nothing was removed. {error}")
-        for remark in set(filter(None, remarks)) - self._said:
-            log.warn(remark)
-        self._said, self.is_proven = set(remarks), True
+            self.withheld = f"Nothing was removed. {error}"
+        self.has_read_source = True
+        if self.withheld:
+            warnings.append(self.withheld)
+        for warning in set(warnings) - self._warned:  # Each is given once, while it stays true.
+            log.warn(warning)
+        self._warned = set(warnings)
         return self.run
 
     def _source(self, entry: Entry, holds: Holds | None) -> RecordSource:
@@ -90,25 +109,33 @@ class Passes:
         source.sweeper = self._sweeper
         return source
 
-    def _conclude(self, run: Run) -> bool:
-        """Add the pass to the total. Returns whether it changed any result."""
-        summary, total, is_first = run.summary, self.total, self._count == 1
+    def _conclude(self, run: Run) -> None:
+        summary, is_first = run.summary, self._count == 1
         run.clean_up()
-        counts = {name: getattr(summary, name) for name in (*COUNTS[1:], "removed")}
-        if not is_first:  # Records that are met again, and not worked on again, count only once.
-            failed = summary.failed - run.failed_before
-            counts = {"stored": summary.stored, "failed": failed, "removed": summary.removed}
-        for name, count in counts.items():
-            setattr(total, name, getattr(total, name) + count)
-        total.records = total.finished
-        has_worked = bool(counts["stored"] + counts["failed"] + counts["removed"])
-        if run.complete and (has_worked or is_first):
+        if run.complete and (is_first or self._has_worked()):
             log.say(f"{summary} {summary.verdict}" if is_first and summary.stored else str(summary))
             self._place.session.scheduler.rest()
-        if has_worked:
-            self._place.ledger.save_progress(self._entry.id, total)
-        return has_worked
+
+    def _new_counts(self) -> Summary:
+        """What the latest pass adds to the total. A record that is only met again adds nothing."""
+        if self.run is None:
+            return Summary()
+        summary = self.run.summary
+        if self._count == 1:
+            return summary
+        failed = summary.failed - self.run.failed_before
+        return Summary(stored=summary.stored, failed=failed, removed=summary.removed)
+
+    def _has_worked(self) -> bool:
+        counts = self._new_counts()
+        return bool(counts.stored or counts.failed or counts.removed)
 
     def _reading_seconds(self) -> float:
         stages = self._place.session.scheduler.figures().stages
         return next(each.meter.busy for each in stages if each.stage is Stage.INPUT)
+
+
+def _add(total: Summary, more: Summary) -> None:
+    for name in (*COUNTS, "removed"):
+        setattr(total, name, getattr(total, name) + getattr(more, name))
+    total.records = total.finished

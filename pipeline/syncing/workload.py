@@ -3,14 +3,11 @@
 import os
 from collections.abc import Sequence
 
-from msgspec.structs import replace
-
-from pipeline.core import log
-from pipeline.core.errors import PipelineError, UsageError
+from pipeline.core.errors import UsageError
 from pipeline.host.loop import Steps
 from pipeline.inputs.sources import STDIN, check_choice, is_stream, shown
 from pipeline.protocol.orders import Source
-from pipeline.runs.origins import origin_of
+from pipeline.runs.enrolment import begin_run
 from pipeline.runs.sources.base import Place
 from pipeline.service.workload import ServiceHost
 from pipeline.state.ledger import Entry, Request
@@ -22,30 +19,31 @@ class Sync:
 
     def __init__(self, inputs: Sequence[str]) -> None:
         self._sources = [Source(path, shown(path), "") for path in map(os.path.abspath, inputs)]
-        files = (each for each in self._sources if os.path.exists(each.path))
-        if STDIN in inputs or any(is_stream(f) and not os.path.isdir(f.path) for f in files):
+        if STDIN in inputs or any(map(_is_pipe, self._sources)):
             raise UsageError("A pipe can be read only once. Give sync files, or pass --once.")
-        self._is_first = True
+        self._is_reloaded = False
 
     def work(self, service: ServiceHost) -> Steps[None]:
-        session, ledger, presence = service.place
+        session, ledger, _ = service.place
         settings = session.settings
         check_choice(settings.input, bool(self._sources))
-        ledger.close_interrupted_runs(presence.target)
         request = Request(self._sources, settings.input, given=settings.given, mirror=True)
-        source = origin_of(request, settings).digest.hex()
-        number = ledger.add("run", replace(request, source=source))
-        ledger.start(number, presence.target)
-        mirror = Mirror(service, ledger.get(number), is_proven=not self._is_first)
-        self._is_first = False
+        entry = begin_run(service.place, request)
+        mirror = Mirror(service, entry, has_read_source=self._is_reloaded)
+        self._is_reloaded = True
         try:
             yield from mirror.steps()
-        except PipelineError as error:
-            ledger.finish(number, "failed", error.exit_status, log.hide_passwords(str(error)))
+        except Exception as error:
+            ledger.fail(entry.id, error)
             raise
         finally:
-            ledger.save_progress(number, mirror.total)
-            ledger.finish(number, "done", int(mirror.total.failed > 0))
+            summary = mirror.sum_up()
+            ledger.save_progress(entry.id, summary)
+            ledger.finish(entry.id, "done", int(summary.failed > 0))  # Unless it has just failed.
 
     def owed(self, place: Place) -> list[Entry]:
         return []
+
+
+def _is_pipe(source: Source) -> bool:
+    return os.path.exists(source.path) and not os.path.isdir(source.path) and is_stream(source)

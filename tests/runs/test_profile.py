@@ -8,7 +8,11 @@ import pytest
 
 from pipeline.core.summary import Summary
 from pipeline.protocol.messages import Line, Sampled
-from pipeline.runs.profile import add_hot_lines
+from pipeline.protocol.stages import Stage
+from pipeline.runs.profile import add_hot_lines, hottest
+from pipeline.runs.report import Report
+from pipeline.scheduler.figures import Figures, StageFigures
+from pipeline.scheduler.groups import Meter
 from pipeline.workers import sampler
 
 JOB = """
@@ -43,9 +47,9 @@ def check_finds(project, stage):
     run = project.run("--profile", "--option", f"slow={stage}")
     lines = file.read_text().splitlines()
     [number] = (n for n, line in enumerate(lines, 1) if line.endswith(f"# {stage}"))
-    hottest = run.json["hot_lines"][0]
-    assert hottest.pop("share") > 0.2
-    assert hottest == {"file": str(file), "line": number, "function": f"Results.{stage}"}
+    first = run.json["hot_lines"][0]
+    assert first.pop("share") > 0.2
+    assert first == {"file": str(file), "line": number, "function": f"Results.{stage}"}
     assert f"job.py:{number} in Results.{stage}  {lines[number - 1].strip()}" in run.stderr
 
 
@@ -80,18 +84,50 @@ def test_code_that_a_library_generated_is_not_the_jobs():
     assert sampler._place_of(frame, "job")[0] == __file__
 
 
-def test_only_the_bottlenecks_lines_that_matter_are_listed():
+def test_only_the_lines_that_matter_are_listed():
     hot, cold = Line("/a/job.py", 3, "f", "  slow()\n"), Line("/a/job.py", 4, "f", "")
     sampled = Sampled(1.0, {cold: 0.01, hot: 0.5}).plus(Sampled(1.0, {hot: 1.0}))
-    stages = {"lookup": sampled, "write": Sampled()}
-    figures = SimpleNamespace(
-        stages=[SimpleNamespace(stage=k, sampled=v) for k, v in stages.items()]
-    )
-    add_hot_lines(summary := Summary(bottleneck="lookup"), figures)
+    add_hot_lines(summary := Summary(bottleneck="lookup"), hottest(sampled))
     assert summary.hot_lines == [{"file": "/a/job.py", "line": 3, "function": "f", "share": 0.75}]
-    add_hot_lines(summary := Summary(bottleneck="write"), figures)
-    assert summary.as_json()["hot_lines"] == [] and "No line of the job" in summary.verdict
+    add_hot_lines(summary := Summary(bottleneck="write"), hottest(Sampled()))
+    assert summary.as_json()["hot_lines"] == [] and "no slow line" in summary.verdict
     assert "hot_lines" not in Summary().as_json()
+
+
+@pytest.mark.parametrize(("length", "ending"), [(100, "slow()"), (1000, "xxx...")])
+def test_a_long_line_is_shown_whole_or_with_an_ellipsis(length, ending):
+    line = Line("job.py", 3, "f", "x" * length + " = slow()")
+    add_hot_lines(summary := Summary(), hottest(Sampled(1.0, {line: 1.0})))
+    assert summary.verdict.endswith(ending)
+
+
+def summed_up(summary, stage, busy, code):
+    """The summary of a profiled run of 100 s, in which only one stage worked, on one line."""
+    sampled, meters = Sampled(1.0, {Line("job.py", 3, "f", code): 1.0}), [Meter()]
+
+    def figures():
+        return Figures([StageFigures(stage, 1, 1, 0, meters[-1], "", sampled)], [], 0, None, "")
+
+    resources = SimpleNamespace(cores=SimpleNamespace(value=8))
+    scheduler = SimpleNamespace(figures=figures, resources=resources, devices=[])
+    info = SimpleNamespace(custom_write=False, writes_raw=False)
+    report = Report(SimpleNamespace(scheduler=scheduler, info=info, is_local=False), True)
+    report.started -= 100
+    meters.append(Meter(busy=busy, elapsed=100))
+    report.sum_up(summary)
+    return summary
+
+
+def test_the_verdict_agrees_with_the_hot_line_and_with_the_table():
+    summary = summed_up(Summary(9, 9), Stage.LOOKUP, 88.54, "time.sleep(1)")
+    assert "Speeding up job.py:3" in summary.verdict and "index" not in summary.verdict
+    assert f"busy {summary.stages[0]['busy']:.0%} of the time" in summary.verdict
+
+
+@pytest.mark.parametrize("stored", [0, 1])
+def test_setup_db_is_no_hot_line(stored):
+    summary = summed_up(Summary(9, stored, 9 - stored), Stage.INPUT, 10, "db.a.create_index('b')")
+    assert summary.hot_lines == [] and "create_index" not in summary.verdict
 
 
 def test_a_collection_of_garbage_that_lets_other_threads_run_crashes_nothing(project):
