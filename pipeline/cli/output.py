@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from pipeline.core.summary import Summary
     from pipeline.state.ledger import Ledger
 
+_STAGE_ROW = "{name:<11}{workers:>7}{busy:>6.0%}{starved:>9.0%}{blocked:>9.0%}"
+
 
 def show(text: str) -> None:
     print(
@@ -31,7 +33,7 @@ def show_json(value: Any) -> None:
 
 @contextlib.contextmanager
 def printing_to_stderr() -> Iterator[None]:
-    """By descriptor too, since a job's libraries and subprocesses know nothing of sys.stdout."""
+    """Redirects descriptor 1 too, as a job's libraries and subprocesses bypass sys.stdout."""
     with open(os.dup(1), "wb") as results:
         os.dup2(2, 1)
         try:
@@ -42,16 +44,14 @@ def printing_to_stderr() -> Iterator[None]:
 
 
 def conclude(summary: "Summary", as_json: bool) -> NoReturn:
-    """The end of `run` and `submit --wait`."""
+    """Print the summary with which `run` and `submit --wait` end, and exit."""
     if summary.records:
-        rows = (
-            f"{each['name']:<11}{each['workers']:>7}{each['busy']:>6.0%}{each['starved']:>9.0%}{each['blocked']:>9.0%}"
-            for each in summary.stages
-        )
+        rows = (_STAGE_ROW.format(**stage) for stage in summary.stages)
         log.say("\n".join(["stage      workers  busy  starved  blocked", *rows, summary.verdict]))
     if summary.failed:
         log.say(
-            "`pipeline failures` lists the failed records, and `pipeline retry` runs them again."
+            "`pipeline failures` lists the failed records. `pipeline retry` runs them again, "
+            "except any that could not be read or have no key."
         )
     if as_json:
         show_json(summary.as_json())

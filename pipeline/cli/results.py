@@ -5,7 +5,7 @@ import sys
 import textwrap
 import time
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -13,6 +13,9 @@ from pipeline.cli.flags import Json, Where, with_flags
 from pipeline.cli.output import open_ledger, show, show_json
 from pipeline.core import log
 from pipeline.core.errors import UsageError
+
+if TYPE_CHECKING:
+    from pipeline.state.ledger import FailedRecord
 
 RunId = Annotated[int | None, typer.Argument(metavar="[ID]", min=1, help="A run or a submission.")]
 
@@ -39,7 +42,7 @@ def export(
         check_destination(to)
     with results_database(settings, wanted) as db:
         collection, names = exported_jobs(db, settings)
-        # Pages must follow the index on _id, which would keep a filter from using a better one.
+        # Paging goes by the index on _id, which would keep a filter from using a better index.
         documents = exported(db, collection, names, wanted, paged=not (to or wanted))
         count = save(documents, to) if to else write_lines(documents, sys.stdout)
     if not count:
@@ -55,58 +58,71 @@ def export(
 def failures(flags: Any, id: RunId = None, as_json: Json = False) -> None:
     """List the failed records of the latest run, or of ID."""
     from pipeline.core.config import load_settings
+    from pipeline.state.presence import present, with_true_state
 
     with open_ledger(load_settings(flags)) as ledger:
-        entry = ledger.get(id) if id else ledger.latest()
-        if entry and entry.error:
-            log.say(
-                f"{entry.kind.capitalize()} {entry.id} did not finish. "
-                f"{entry.error.splitlines()[0]}"
-            )
-        listed = ledger.failures(entry.id) if entry else iter(())
-        if entry and entry.target and not id and (entry.state != "done" or entry.request.mirror):
-            listed = ledger.failures(None, entry.target)  # Also those that it did not reach.
-        count, tracebacks = 0, set()
-        for count, failure in enumerate(listed, 1):  # noqa: B007
+        everyone = present(ledger.state)
+        if not (entry := ledger.get(id) if id else ledger.latest()):
+            return log.say("Nothing has run yet.")
+        entry = with_true_state(entry, everyone)
+        title = f"{entry.kind.capitalize()} {entry.id}"
+        if entry.error:
+            log.say(f"{title} did not finish. {entry.error.splitlines()[0]}")
+        listed = ledger.failures(entry.id)
+        # A sync, or a run that did not finish, may have left earlier runs' failures open.
+        if entry.target and not id and (entry.state != "done" or entry.request.mirror):
+            listed = ledger.failures(target=entry.target)
+        has_any, shown_frames = False, set()
+        for failure in listed:
+            has_any = True
             if as_json:
-                fields = {
-                    name: getattr(failure, name)
-                    for name in ("file", "line", "key", "stage", "error", "traceback")
-                }
-                show_json(fields | {"key": json.loads(failure.key), "line": failure.line or None})
+                show_json(_failure_as_json(failure))
                 continue
-            key = "" if failure.key == "null" else f", key {failure.key}"
+            key = f", key {failure.readable_key}" if failure.readable_key else ""
             show(f"{failure.place}{key}, in {failure.stage}: {failure.error}")
-            frames = tuple(
-                line for line in failure.traceback.splitlines() if line.startswith("  File")
-            )
-            if frames and frames not in tracebacks:  # Each path through the code is shown once.
-                tracebacks.add(frames)
+            if failure.frames and failure.frames not in shown_frames:
+                shown_frames.add(failure.frames)
                 show(textwrap.indent(failure.traceback.rstrip(), "    "))
-        if not count:
-            log.say(
-                f"{entry.kind.capitalize()} {entry.id} has no open failures."
-                if entry
-                else "Nothing has run yet."
-            )
+        if not has_any:
+            log.say(f"{title} has no open failures.")
+
+
+def _failure_as_json(failure: "FailedRecord") -> dict[str, Any]:
+    return {
+        "file": failure.file,
+        "line": failure.line or None,
+        "key": json.loads(failure.key),
+        "stage": failure.stage,
+        "error": failure.error,
+        "traceback": failure.traceback,
+    }
 
 
 @with_flags("config state_dir")
 def report(
     flags: Any,
     id: RunId = None,
-    to: Annotated[Path, typer.Option(metavar="FILE", help="Where to.")] = Path("report.html"),
+    to: Annotated[
+        str, typer.Option(metavar="FILE", help="The file to write, or - for standard output.")
+    ] = "report.html",
 ) -> None:
     """Write one self-contained HTML page about the latest run, or about ID."""
     from pipeline.core.config import load_settings
-    from pipeline.runs.page import page_about
+    from pipeline.runs.page import is_report, page_about
 
     with open_ledger(load_settings(flags)) as ledger:
         if not (entry := ledger.get(id) if id else ledger.latest()):
             raise UsageError(f"Nothing has run yet with the state folder {ledger.state.path}.")
-        page = page_about(ledger, entry)
+        page = page_about(ledger, entry.id)
+    if to == "-":
+        sys.stdout.buffer.write(page)
+        sys.stdout.buffer.flush()
+        return
+    file = Path(to)
     try:
-        to.write_bytes(page)
+        if file.is_file() and file.stat().st_size and not is_report(file):
+            raise UsageError(f"{to} exists and is not a report. Give --to another name.")
+        file.write_bytes(page)
     except OSError as error:
         raise UsageError(f"Cannot write {to}: {error.strerror}. Give --to another name.") from None
     log.say(f"Wrote {to}, about {entry.kind} {entry.id}.")

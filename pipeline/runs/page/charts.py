@@ -1,14 +1,14 @@
-"""A run's history as the outlines of charts. Each is 100 wide and 100 high, and is stretched."""
+"""Turns a run's history into SVG paths, each 100 wide and 100 high, which the page stretches."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from pipeline.runs.history import History, Sample
+from pipeline.runs.history import History
 
 _MOST_BARS = 32  # Records finish in bulk, so shorter periods would show the writes, not the rate.
-_THINNEST = 1.5  # So that one failure in a million shows.
+_THINNEST = 1.5  # No bar is lower than this, so that one failure in a million shows.
 
 
 class Charts(NamedTuple):
@@ -27,37 +27,59 @@ def charts_of(history: History) -> Charts | None:
         return None
 
     merged = math.ceil(len(samples) / _MOST_BARS)
-    bars = [samples[0], *samples[merged:-merged:merged], samples[-1]]
-    finished = _rates(bars, (each.finished for each in bars))
-    top = _round_above(max(finished))
-    busy = {
-        stage: _rates(bars, (each.busy_seconds[stage] for each in bars))
-        for stage in samples[0].busy_seconds
-    }
-    totals = history.total_bytes
-    used = {name: [each.used_bytes.get(name, 0) for each in samples] for name in totals}
+    last = len(samples) - 1
+    edges = [0, *range(merged, last + 1 - merged, merged), last]
+    times = [each.seconds for each in samples]
+    bar_times = [times[at] for at in edges]
+
+    def rates(totals: Sequence[float]) -> list[float]:
+        """How fast a running total grew during each bar."""
+        return [
+            (totals[b] - totals[a]) / max(times[b] - times[a], 1e-9) for a, b in pairwise(edges)
+        ]
+
+    finished = rates([each.finished for each in samples])
+    failed = rates([each.failed for each in samples])
+    top_rate = _round_above(max(finished))
+    busy = {}
+    for stage in samples[0].busy_seconds:
+        totals = _spread_back([each.busy_seconds[stage] for each in samples], times)
+        busy[stage] = _outline(bar_times, rates(totals), top=1)
+    memory, peak_bytes = {}, {}
+    for gpu, total_bytes in history.total_bytes.items():
+        used = [each.used_bytes.get(gpu, 0) for each in samples]
+        memory[gpu], peak_bytes[gpu] = _outline(times, used[1:], total_bytes), max(used)
     return Charts(
-        samples[-1].seconds,
-        top,
-        _outline(bars, finished, top),
-        _outline(bars, _rates(bars, (each.failed for each in bars)), top),
-        {stage: _outline(bars, shares, 1) for stage, shares in busy.items()},
-        {name: _outline(samples, each[1:], totals[name]) for name, each in used.items()},
-        {name: max(each) for name, each in used.items()},
+        seconds=times[-1],
+        top_rate=top_rate,
+        finished=_outline(bar_times, finished, top_rate),
+        failed=_outline(bar_times, failed, top_rate),
+        busy=busy,
+        memory=memory,
+        peak_bytes=peak_bytes,
     )
 
 
-def _rates(samples: list[Sample], totals: Iterable[float]) -> list[float]:
-    steps = zip(pairwise(totals), pairwise(samples), strict=True)
-    return [(b - a) / max(to.seconds - at.seconds, 1e-9) for (a, b), (at, to) in steps]
+def _spread_back(busy_seconds: list[float], times: list[float]) -> list[float]:
+    """Move busy time that was reported late back to the periods in which it was spent.
+
+    A stage cannot be busy for longer than a period lasts, so the excess must be from before.
+    """
+    totals = list(busy_seconds)
+    for at in reversed(range(1, len(totals))):
+        period = times[at] - times[at - 1]
+        totals[at - 1] = max(totals[at - 1], totals[at] - period)
+    return totals
 
 
-def _outline(samples: list[Sample], values: Iterable[float], top: float) -> str:
-    """An SVG path, with a step for each period between two samples."""
-    start, *ends = (100 * each.seconds / max(samples[-1].seconds, 1e-9) for each in samples)
-    heights = (min(100, max(_THINNEST, 100 * each / top)) if each > 0 else 0 for each in values)
-    steps = (f"V{100 - up:.1f}H{end:.2f}" for up, end in zip(heights, ends, strict=True))
-    return f"M{start:.2f} 100{''.join(steps)}V100Z"
+def _outline(times: list[float], values: Sequence[float], top: float) -> str:
+    """An SVG path, with a step for each period between two of the times."""
+    start, *ends = (100 * each / max(times[-1], 1e-9) for each in times)
+    path = f"M{start:.2f} 100"
+    for value, end in zip(values, ends, strict=True):
+        height = min(100, max(_THINNEST, 100 * value / top)) if value > 0 else 0
+        path += f"V{100 - height:.1f}H{end:.2f}"
+    return f"{path}V100Z"
 
 
 def _round_above(value: float) -> float:
