@@ -15,7 +15,9 @@ import numpy as np
 import pipeline
 from benchmarks import servers, workloads
 from benchmarks.isolation import locate_mongod
-from pipeline.definition.functions import joiner_for
+from pipeline.core.errors import Surroundings
+from pipeline.definition.batched.joiner import Joiner
+from pipeline.workers.attempts import blame_for
 
 ROUNDS = 3
 RECORDS = 20_000
@@ -135,11 +137,11 @@ def own_cost(name, as_infer):
     """CPU time around a model that costs nothing, less that of the record's own code."""
     rows = list(map(features, records(BATCH)))
     bare = as_infer(lambda rows: rows)
-    job = from_functions(as_infer(pipeline.batched(lambda rows: rows)))
-    joiner = joiner_for(job, "infer", lambda error: False, print)
+    joiner = Joiner(as_infer(pipeline.batched(lambda rows: rows)), Surroundings(blame_for, print))
+    arguments = [(row,) for row in rows]
     gc.freeze()  # As a worker does.
     while joiner.one_at_a_time:
-        joiner.run(rows[:1])
+        joiner.run(arguments[:1])
 
     def microseconds(action):
         started = time.thread_time()
@@ -147,7 +149,7 @@ def own_cost(name, as_infer):
         return (time.thread_time() - started) / BATCH * 1e6
 
     costs = [
-        microseconds(lambda: joiner.run(rows)) - microseconds(lambda: list(map(bare, rows)))
+        microseconds(lambda: joiner.run(arguments)) - microseconds(lambda: list(map(bare, rows)))
         for _ in range(100)
     ]
     print(f"Our own cost with {name}: {statistics.median(costs):.1f} µs a record")

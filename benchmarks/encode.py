@@ -92,7 +92,9 @@ def main():
     with tempfile.TemporaryDirectory(prefix="bench-") as folder:
         model = f"{folder}/model" if arguments.shape else MODEL
         if arguments.shape:
-            save_untrained(Path(model), texts, Embed()._hub_model.folder, arguments.shape)
+            save_untrained(
+                Path(model), texts, Embed().__built_in__.hub_model.folder, arguments.shape
+            )
         medians, difference = compare(texts, model, arguments.rounds, Path(folder))
     print(f"{len(texts):,} texts, the median of {arguments.rounds} runs of each whole command")
     print(f"pipeline run --job embed: {medians['pipeline']:.2f} s")

@@ -75,7 +75,7 @@ def model_alone(source, device, precision, folder):
     def on_own_stream(batches):
         with torch.cuda.stream(None if device == "cpu" else torch.cuda.Stream()):
             for batch in batches:
-                job._columns(batch)
+                job.__built_in__.columns(batch)
 
     def rate(budget):
         batches, end = [], len(tokens)
@@ -83,7 +83,7 @@ def model_alone(source, device, precision, folder):
             start = max(0, end - budget * TOKEN_BYTES // len(tokens[end - 1]))
             batches.append(tokens[start:end])
             end = start
-        job._columns(batches[0])
+        job.__built_in__.columns(batches[0])
         started = time.perf_counter()
         with ThreadPoolExecutor(2) as threads:  # Each call waits for its rows.
             list(threads.map(on_own_stream, [batches[::2], batches[1::2]]))
@@ -165,7 +165,7 @@ def largest_difference(db, total):
 def find_model(folder, tokenizer):
     """Its folder, and what it is."""
     try:
-        return Embed()._hub_model.folder, "MiniLM"
+        return Embed().__built_in__.hub_model.folder, "MiniLM"
     except CannotFinish:
         save_untrained(folder, real_texts(RECORD_COUNTS["embed"]), tokenizer)
         vocabulary = "" if tokenizer else " and a vocabulary made from the texts"

@@ -110,7 +110,9 @@ def check_alike(ours, theirs, count):
 def compare(job, source, count, uri, arguments):
     lines = source.read_text().splitlines(keepends=True)
     (sample := source.with_name("sample.jsonl")).write_text("".join(lines[:TUNING_IMAGES]))
-    JOBS[job]()._prepare()  # Downloading and exporting the model are no part of any time.
+    JOBS[
+        job
+    ]().__built_in__.prepare()  # Downloading and exporting the model are no part of any time.
     run_once("pipeline", job, {}, sample, uri)
     space = search_space(on_gpu=torch.cuda.is_available())
     likeliest = {name: values[0] for name, values in space.items()}

@@ -34,7 +34,7 @@ def fill(db, count):
     job = loaded.instance()
     sink, texts = Replace(loaded.info(job)), real_texts(1000)
     job.load_model("cpu")
-    query = job._columns([job._query_item(QUERY)["tokens"]])["embedding"][0]
+    query = job.__built_in__.columns([job.__built_in__.query_item(QUERY)["tokens"]])["embedding"][0]
     rows = np.random.default_rng(0).standard_normal((count, len(query)), np.float32)
     encoded = (
         sink.encode({"text": texts[n % len(texts)], "embedding": row}, n, n.to_bytes(16), None)

@@ -2,8 +2,8 @@
 
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, TypedDict, Unpack
 
 from msgspec.structs import replace
 
@@ -22,17 +22,47 @@ from pipeline.runs.progress import Progress
 from pipeline.state.ledger import Request
 from pipeline.syncing.sweeping import Sweeper
 
-Runnable = Job | type[Job] | str | os.PathLike[str]
+Path = str | os.PathLike[str]
+Runnable = Job | type[Job] | Path
+Inputs = Path | Iterable[Path] | Iterable[Mapping[str, Any]] | None
+
+
+class SharedFlags(TypedDict, total=False):
+    """The flags that every command takes. `set` and `option` may also be NAME=VALUE texts."""
+
+    config: Path | None
+    job_name: str | None
+    option: Mapping[str, Any] | Sequence[str] | None
+    options: Mapping[str, Any] | Sequence[str] | None
+    key: str | Sequence[str] | None
+    collection: str | None
+    uri: str | None
+    database: str | None
+    state_dir: Path | None
+    engine: Literal["local", "ray"] | None
+    set: Mapping[str, Any] | Sequence[str] | None
+
+
+class RunFlags(SharedFlags, total=False):
+    """Those of the commands that read records, too."""
+
+    from_: str | None
+    where: str | Mapping[str, Any] | None
+    fields: str | Sequence[str] | None
+    in_place: bool | None
+    after: str | Sequence[str] | None
+    files: str | None
+    exclude: str | Sequence[str] | None
 
 
 def run(
     job: Runnable,
-    inputs: Any = None,
+    inputs: Inputs = None,
     *,
     force: bool = False,
     limit: int | None = None,
     profile: bool = False,
-    **flags: Any,
+    **flags: Unpack[RunFlags],
 ) -> Summary:
     """Run a job on paths, an iterable of dicts or the collection `from_`, and store the results.
 
@@ -41,14 +71,16 @@ def run(
     """
     if limit is not None and (type(limit) is not int or limit < 1):
         raise UsageError(f"limit must be a whole number, 1 or more, not {limit!r}.")
-    return _once(job, inputs, Request(force=force, limit=limit, profile=profile), flags)
+    return _once(job, inputs, Request(force=force, limit=limit, profile=profile), dict(flags))
 
 
-def sync(job: Runnable, inputs: Any = None, **flags: Any) -> Summary:
+def sync(
+    job: Runnable, inputs: Inputs = None, *, once: bool = True, **flags: Unpack[RunFlags]
+) -> Summary:
     """As `run`, and remove the results of records that are gone: `pipeline sync --once`."""
-    if not flags.pop("once", True):
+    if not once:
         raise UsageError("pipeline.sync makes one pass. The command `pipeline sync` keeps going.")
-    return _once(job, inputs, Request(mirror=True), flags)
+    return _once(job, inputs, Request(mirror=True), dict(flags))
 
 
 def _once(job: Runnable, inputs: Any, request: Request, flags: dict[str, Any]) -> Summary:
@@ -59,9 +91,8 @@ def _once(job: Runnable, inputs: Any, request: Request, flags: dict[str, Any]) -
     settings, spec = _resolve(job, flags)
     if isinstance(inputs, dict):
         raise UsageError("inputs must be paths or an iterable of dicts. Put one record in a list.")
-    rest = iter(
-        [inputs] if isinstance(inputs, str | os.PathLike) else () if inputs is None else inputs
-    )
+    given = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
+    rest = iter(() if given is None else given)
     first = list(itertools.islice(rest, 1))
     records: Iterable[Any] | None = itertools.chain(first, rest)
     if inputs is None or (first and isinstance(first[0], str | os.PathLike)):
@@ -78,7 +109,12 @@ def _once(job: Runnable, inputs: Any, request: Request, flags: dict[str, Any]) -
 
 
 def map(
-    job: Runnable, records: Iterable[Any], *, inline: bool = False, db: Any = None, **flags: Any
+    job: Runnable,
+    records: Iterable[Mapping[str, Any]],
+    *,
+    inline: bool = False,
+    db: Any = None,
+    **flags: Unpack[SharedFlags],
 ) -> Iterator[Any]:
     """Yield each record's result in order: `None` if dropped, a list if split into parts.
 
@@ -103,7 +139,7 @@ def search(
     *,
     limit: int = 10,
     where: str | Mapping[str, Any] | None = None,
-    **flags: Any,
+    **flags: Unpack[SharedFlags],
 ) -> list[dict[str, Any]]:
     """The job's stored results that are nearest to the text, by exact cosine, the best first.
 
@@ -120,7 +156,7 @@ def search(
 
 
 def _resolve(
-    job: Runnable, flags: dict[str, Any], shipped: bool = True
+    job: Runnable, flags: Mapping[str, Any], shipped: bool = True
 ) -> tuple[Settings, JobSpec]:
     if isinstance(job, str | os.PathLike):
         settings = _settings(os.fspath(job), flags)
@@ -129,7 +165,7 @@ def _resolve(
     return settings, spec_from_object(job, settings.job, shipped)
 
 
-def _settings(job: str, flags: dict[str, Any]) -> Settings:
+def _settings(job: str, flags: Mapping[str, Any]) -> Settings:
     memory_at_start.cache_clear()
     flags = {"option" if name == "options" else name: value for name, value in flags.items()}
     flags.pop("json", None)  # The summary is the return value.

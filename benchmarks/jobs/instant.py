@@ -21,5 +21,7 @@ class Instant(Embed):
 
     def load_model(self, device):
         vectors = torch.rand(2**16, WIDTH).numpy()
-        self._network = FiniteNetwork(Execution("float32", lambda tokens: vectors[: len(tokens)]))
+        self.__built_in__.network = FiniteNetwork(
+            Execution("float32", lambda tokens: vectors[: len(tokens)])
+        )
         Path(os.environ["FAKE_GPUS"]).with_name("loading").write_text(str(time.process_time()))

@@ -9,7 +9,8 @@ import msgspec
 from pymongo.collection import Collection
 
 from pipeline.core.errors import CannotFinish
-from pipeline.definition.spec import BuiltInFacts, JobInfo
+from pipeline.definition.built_in import BuiltInFacts
+from pipeline.definition.spec import JobInfo
 from pipeline.mongo.client import Db, primary
 from pipeline.mongo.documents import FINGERPRINT, MERGED_FIELDS, SOURCE, mark_path, results_of
 from pipeline.protocol.orders import Revisions

@@ -20,11 +20,9 @@ _STAGE_ROW = "{name:<11}{workers:>7}{busy:>6.0%}{starved:>9.0%}{blocked:>9.0%}"
 
 
 def show(text: str) -> None:
-    print(
-        log.printable(text).encode(errors="backslashreplace").decode(),
-        file=sys.__stdout__,
-        flush=True,
-    )
+    encoding = sys.__stdout__.encoding if sys.__stdout__ else "utf-8"
+    writable = log.printable(text).encode(encoding, "backslashreplace").decode(encoding)
+    print(writable, file=sys.__stdout__, flush=True)
 
 
 def show_json(value: Any) -> None:

@@ -2,8 +2,10 @@
 
 import difflib
 import traceback
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from enum import Enum, auto
 from pathlib import Path
+from typing import Any, NamedTuple
 
 _PACKAGE = str(Path(__file__).parent.parent) + "/"
 _ERROR_CHARACTERS = 2_000
@@ -26,6 +28,7 @@ class PipelineError(Exception):
     """The base of every error that ends a command."""
 
     exit_status = 3
+    ends_the_run = True  # If a hook raises it. Otherwise it fails that hook's record.
 
 
 class UsageError(PipelineError):
@@ -40,6 +43,18 @@ class InputError(UsageError):
 
 class CannotFinish(PipelineError):
     """Something other than a record keeps the work from finishing."""
+
+
+class NoAnswer(CannotFinish):
+    """A service has not answered a call."""
+
+    ends_the_run = False
+
+
+class BadQuery(UsageError):
+    """A search cannot be made for this text."""
+
+    ends_the_run = False
 
 
 class StoppedEarly(CannotFinish):
@@ -60,6 +75,7 @@ class RecordError(PipelineError):
     """A record failed in `pipeline.map`. `index` counts from 0."""
 
     exit_status = 1
+    ends_the_run = False
 
     def __init__(self, index: int, stage: str, error: str, traceback: str) -> None:
         super().__init__(index, stage, error, traceback)
@@ -67,6 +83,28 @@ class RecordError(PipelineError):
 
     def __str__(self) -> str:
         return f"record {self.index} failed in {self.stage}: {self.error}\n{self.traceback}".strip()
+
+
+# In a result's place, where an exception would fail the record: it has yet to be run.
+NOT_RUN = Exception("The record was not run.")
+
+
+class Blame(Enum):
+    """What an error from a hook is put down to."""
+
+    RECORD = auto()
+    MEMORY = auto()  # A smaller batch may pass.
+    OUTAGE = auto()  # The same call may pass later.
+    FATAL = auto()  # The work cannot go on.
+
+
+class Surroundings(NamedTuple):
+    """How the errors and warnings of a hook are dealt with, in the place where it runs."""
+
+    blame: Callable[[BaseException], Blame]
+    warn: Callable[[str], None]
+    # It makes a call again until no outage interrupts it.
+    patiently: Callable[[Callable[[], Any]], Any] = lambda call: call()
 
 
 def describe(error: BaseException) -> str:

@@ -1,6 +1,7 @@
 """The class that users subclass."""
 
-from collections.abc import Callable, Collection
+import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -8,8 +9,6 @@ if TYPE_CHECKING:
     from os import PathLike
 
     from pymongo.database import Database
-
-    from pipeline.records.texts import Embeds
 
 HOOKS = (
     "preprocess",
@@ -21,6 +20,7 @@ HOOKS = (
     "write",
     "setup_db",
 )
+INPUT_FOLDER = "__input_folder__"  # The engine sets it, under a name that no subclass has.
 
 
 class Job:
@@ -40,10 +40,6 @@ class Job:
     """Enrich existing documents instead of making new ones."""
     vectors: Literal["binary", "array"] = "binary"
     """How 1-D float32 and half arrays are stored."""
-
-    _folder = ""
-    _one_at_a_time = False  # Hooks gain nothing from batches, so no record shares a call.
-    _writes_raw = False  # `write` gets what `infer` returned, not documents.
 
     if TYPE_CHECKING:
         model: Any
@@ -84,7 +80,7 @@ class Job:
 
     def path(self, value: "str | PathLike[str]") -> Path:
         """Resolve a file name against the folder that the input came from."""
-        return Path(self._folder, value).absolute()
+        return Path(vars(self).get(INPUT_FOLDER, ""), value).absolute()
 
     @staticmethod
     def from_functions(
@@ -95,49 +91,23 @@ class Job:
         **attributes: Any,
     ) -> "Job":
         """A job that runs `a = preprocess(x); b = lookup(a); c = infer(a, b); write(c)`."""
-        from pipeline.definition.functions import FunctionJob
+        from pipeline.definition.functions import ATTRIBUTE, LoopFunctions
 
-        return FunctionJob.of(preprocess, lookup, infer, write, attributes)
+        steps = {"preprocess": preprocess, "lookup": lookup, "infer": infer, "write": write}
+        functions = LoopFunctions(steps, caller=sys._getframe(1).f_globals)
+        job = Job(**{"name": functions.script_name, **functions.hooks(), **attributes})
+        vars(job)[ATTRIBUTE] = functions
+        if "name" in attributes:
+            functions.script_name = ""
+        return job
 
-    def _hooks(self) -> frozenset[str]:
-        owners = [vars(self), *(vars(owner) for owner in type(self).__mro__ if owner is not Job)]
-        hooks = {hook for hook in HOOKS if any(hook in names for names in owners)}
-        forms = {"preprocess", "preprocess_batch"}
-        nearest = next((names for names in owners if not forms.isdisjoint(names)), forms)
-        if "preprocess_batch" not in nearest:  # A subclass's preprocess beats an inherited batch.
-            hooks.discard("preprocess_batch")
-        return frozenset(hooks)
 
-    def _prepare(self) -> None:
-        """Load what `preprocess` needs, so that a failure is the run's and not each record's."""
-
-    def _check_options(self) -> None:
-        """Refuse values that their types allow, but that cannot work."""
-
-    def _unsalted(self, given: Collection[str]) -> set[str]:
-        """The options that stay out of the fingerprint. `given` are those in the settings."""
-        return set()
-
-    def _reads(self) -> list[str]:
-        return []
-
-    def _embeds(self) -> "Embeds | None":
-        return None
-
-    def _advice(self) -> str:
-        """A sentence for a run's closing lines. It is asked for once the model has loaded."""
-        return ""
-
-    def _is_lean(self) -> bool:
-        """Whether the three methods below may stand in for `length` and `infer`."""
-        return False
-
-    def _divide(self, items: list[Any]) -> tuple[list[Any], list[Any]]:
-        """What the model needs of each item, and the fields that are stored beside its result."""
-        raise NotImplementedError
-
-    def _lengths(self, inputs: list[Any]) -> list[int]:
-        raise NotImplementedError
-
-    def _columns(self, inputs: list[Any]) -> dict[str, Any]:
-        raise NotImplementedError
+def hooks_of(job: Job) -> frozenset[str]:
+    """The hooks that the job defines."""
+    owners = [vars(job), *(vars(owner) for owner in type(job).__mro__ if owner is not Job)]
+    hooks = {hook for hook in HOOKS if any(hook in names for names in owners)}
+    forms = {"preprocess", "preprocess_batch"}
+    nearest = next((names for names in owners if not forms.isdisjoint(names)), forms)
+    if "preprocess_batch" not in nearest:  # A subclass's preprocess beats an inherited batch.
+        hooks.discard("preprocess_batch")
+    return frozenset(hooks)

@@ -1,6 +1,7 @@
 """Imports a job, applies the user's settings to it, and checks it for the usual mistakes."""
 
 import contextlib
+import copy
 import functools
 import hashlib
 import importlib
@@ -18,13 +19,14 @@ from pipeline.core.config import convert
 from pipeline.core.errors import PipelineError, UsageError, describe, suggestion, user_traceback
 from pipeline.core.settings import Typed
 from pipeline.definition.batched.wrapper import unwrapped
-from pipeline.definition.functions import FunctionJob
-from pipeline.definition.job import HOOKS, Job
+from pipeline.definition.built_in import built_in_of, is_our_code
+from pipeline.definition.functions import functions_of
+from pipeline.definition.job import HOOKS, INPUT_FOLDER, Job, hooks_of
 from pipeline.definition.mistakes import check_attributes, check_hooks, check_spelling
 from pipeline.definition.options import hidden_state
 from pipeline.definition.randomness import warn_of_shared_randomness
 from pipeline.definition.shipping import unship
-from pipeline.definition.spec import BuiltInFacts, JobInfo, JobSpec
+from pipeline.definition.spec import JobInfo, JobSpec
 from pipeline.records.identity import job_salt
 
 _MADE_WITH_BYTES = 6  # It is in every result, and only has to tell a few choices apart.
@@ -54,6 +56,11 @@ class LoadedJob:
         job: Job = self._guarded("start", self._instantiate)
         return job
 
+    def separate_instance(self) -> Job:
+        """One whose attributes no other has, even if the job's module has made the instance."""
+        job = self.instance()
+        return copy.copy(job) if job is self._found else job
+
     @contextlib.contextmanager
     def borrowed(self) -> Iterator[None]:
         """Afterwards an instance is without the settings, the model and what was cached."""
@@ -65,7 +72,7 @@ class LoadedJob:
             if isinstance(job, Job):
                 kinds = inspect.getmembers_static(type(job))
                 cached = (name for name, each in kinds if type(each) is functools.cached_property)
-                for name in (*_OWN, *self._spec.overrides.options, *cached, "model", "_folder"):
+                for name in (*_OWN, *self._spec.overrides.options, *cached, "model", INPUT_FOLDER):
                     vars(job).pop(name, None)
                     vars(job).update({name: before[name]} if name in before else {})
 
@@ -79,23 +86,25 @@ class LoadedJob:
         names = (name for name in _option_types(job) if hasattr(job, name))
         options = {name: unwrapped(getattr(job, name)) for name in names}
         options |= _converted_options(job, self._spec.overrides.options)  # Paths as written.
-        job._check_options()
-        for name in job._unsalted(self._spec.overrides.options):
-            options.pop(name, None)
+        built_in, functions = built_in_of(job), functions_of(job)
+        if built_in:
+            built_in.check_options()
+            for name in built_in.unsalted(self._spec.overrides.options):
+                options.pop(name, None)
         return JobInfo(
             **own,
-            hooks=job._hooks(),
+            hooks=hooks_of(job),
             salt=job_salt(job.version, job.merge, job.vectors, options),
             source_hash=self._source_hash(job),
-            writes_raw=job._writes_raw,
+            writes_raw=functions is not None,
             hidden_state=hidden_state(options),
-            built_in=_built_in_facts(job),
+            built_in=built_in.facts() if built_in else None,
             label=self._spec.overrides.use or type(job).__name__,
-            is_named_after_script=isinstance(job, FunctionJob) and job.name == job._script_name,
-            lean=job._is_lean(),
-            made_with=_made_with(job, options),
+            is_named_after_script=bool(functions and job.name == functions.script_name),
+            lean=bool(built_in and built_in.is_lean()),
+            made_with=_made_with(job, options) if built_in and built_in.vector_field else b"",
             reads=_fields_read(job),
-            embeds=job._embeds(),
+            embeds=built_in.embeds() if built_in else None,
         )
 
     def _guarded(self, verb: str, action: typing.Callable[[], Any]) -> Any:
@@ -134,19 +143,19 @@ class LoadedJob:
             vars(job).update(given)
         job.name = job.name or type(job).__name__.lower()
         job.collection = job.collection or job.name
-        if job.merge and overrides.name is None and (facts := _built_in_facts(job)):
-            job.name = facts.name_when_merging
+        if job.merge and overrides.name is None and (built_in := built_in_of(job)):
+            job.name = built_in.facts().name_when_merging
         return job
 
     def _source_hash(self, job: Job) -> str:
         if self._spec.file:
             return hashlib.sha256(self._spec.source).hexdigest()
         module = type(job).__module__
-        files = getattr(job, "_source_files", None)
+        files = functions.source_files if (functions := functions_of(job)) else None
         if files is None and not module.startswith("pipeline.") and module != "__main__":
             files = [getattr(sys.modules.get(module), "__file__", None) or ""]
         if files is None and module == "__main__":
-            methods = (getattr(type(job), hook) for hook in job._hooks())
+            methods = (getattr(type(job), hook) for hook in hooks_of(job))
             files = sorted(
                 {each.__code__.co_filename for each in methods if inspect.isfunction(each)}
             )
@@ -156,8 +165,6 @@ class LoadedJob:
 
 def _made_with(job: Job, options: dict[str, Any]) -> bytes:
     """It takes nothing that fingerprints do not, so whenever it changes, a run recomputes."""
-    if not hasattr(job, "_query_item"):
-        return b""
     shaping = {name: value for name, value in options.items() if name not in ("keep", "into")}
     salt = job_salt(job.version, False, "binary", shaping)
     return hashlib.sha256(salt + hidden_state(shaping)).digest()[:_MADE_WITH_BYTES]
@@ -165,18 +172,9 @@ def _made_with(job: Job, options: dict[str, Any]) -> bytes:
 
 def _fields_read(job: Job) -> tuple[str, ...] | None:
     """A built-in job knows, unless a subclass's own hook gets to see the record."""
-    hooks = (getattr(job, name) for name in job._hooks() - {"load_model", "setup_db"})
-    if not all(map(_is_of_a_built_in_job, hooks)):
-        return None
-    return tuple(job._reads()) or None
-
-
-def _built_in_facts(job: Any) -> BuiltInFacts | None:
-    return job._built_in_facts() if any(map(_is_of_a_built_in_job, type(job).__mro__)) else None
-
-
-def _is_of_a_built_in_job(member: Any) -> bool:
-    return getattr(member, "__module__", "").startswith("pipeline.jobs.")
+    hooks = (getattr(job, name) for name in hooks_of(job) - {"load_model", "setup_db"})
+    built_in = built_in_of(job)
+    return tuple(built_in.reads()) if built_in and all(map(is_our_code, hooks)) else None
 
 
 def _run_file(spec: JobSpec) -> types.ModuleType:
@@ -219,7 +217,7 @@ def _option_types(job: Job) -> dict[str, Any]:
     for owner in reversed(type(job).__mro__):
         for name, kind in inspect.get_annotations(owner).items():
             kinds[name] = _resolved(kind, owner) if isinstance(kind, str) else kind
-    if job._writes_raw:  # from_functions has no class body: its keywords are its options.
+    if functions_of(job):  # from_functions has no class body: its keywords are its options.
         kinds |= {name: Any for name in vars(job) if name not in HOOKS}
     return {
         name: kind

@@ -8,7 +8,8 @@ from collections.abc import Collection
 from typing import Any
 
 from pipeline.core.errors import UsageError
-from pipeline.definition.job import HOOKS, Job
+from pipeline.definition.code import names_in
+from pipeline.definition.job import HOOKS, Job, hooks_of
 
 _ELSEWHERE = {  # What other frameworks call the hooks.
     "forward": "infer",
@@ -28,7 +29,10 @@ def check_attributes(job: Job) -> None:
     if job.key is not None and not (job.key and all(job.key)):
         raise UsageError("The job's key is empty. Name a field, or leave it out.")
     if job.merge and inspect.isgeneratorfunction(job.preprocess):
-        raise UsageError("Parts cannot merge. Turn merge off, or return one item from preprocess.")
+        raise UsageError(
+            "A job that merges cannot yield parts, as each part is a document of its own. "
+            "Turn merge off, or return one item from preprocess."
+        )
 
 
 def check_spelling(job: Job, attributes: list[str], options: Collection[str]) -> None:
@@ -36,7 +40,7 @@ def check_spelling(job: Job, attributes: list[str], options: Collection[str]) ->
     owners = [owner for owner in type(job).__mro__ if owner not in (Job, object)]
     members = [member for owner in owners for member in vars(owner).items()]
     used = {name for _, value in members if (code := _code_of(value)) for name in names_in(code)}
-    defined = job._hooks() | {name for name, _ in members}
+    defined = hooks_of(job) | {name for name, _ in members}
     for name, value in members:
         if name in (*HOOKS, *attributes, *options) or name in used or name.startswith("_"):
             continue
@@ -51,7 +55,7 @@ def check_spelling(job: Job, attributes: list[str], options: Collection[str]) ->
 
 
 def check_hooks(job: Job) -> None:
-    for hook in job._hooks():
+    for hook in hooks_of(job):
         expected = list(inspect.signature(getattr(Job, hook)).parameters)
         method = getattr(job, hook)
         try:
@@ -70,8 +74,3 @@ def _code_of(member: Any) -> types.CodeType | None:
     elif isinstance(member, classmethod | staticmethod):
         member = member.__func__
     return getattr(inspect.unwrap(member), "__code__", None) if inspect.isfunction(member) else None
-
-
-def names_in(code: types.CodeType) -> set[str]:
-    inner = (names_in(each) for each in code.co_consts if isinstance(each, types.CodeType))
-    return set(code.co_names).union(*inner)

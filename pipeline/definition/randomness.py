@@ -1,16 +1,15 @@
 """Each worker gets a copy of a random generator that was made at import, and so the same stream."""
 
-import functools
 import sys
-import sysconfig
 import types
 from collections.abc import Iterator
 from typing import Any
 
 from pipeline.core import log
 from pipeline.definition.batched.wrapper import unwrapped
+from pipeline.definition.code import library_folders, names_in
+from pipeline.definition.functions import functions_of
 from pipeline.definition.job import Job
-from pipeline.definition.mistakes import names_in
 
 _GENERATORS = {
     ("numpy", "Generator"),
@@ -30,7 +29,8 @@ def reseed_libraries() -> None:
 
 
 def warn_of_shared_randomness(job: Job | type[Job]) -> None:
-    steps = [step._function for step in getattr(job, "_steps", {}).values()]
+    functions = functions_of(job)
+    steps = [step.function for step in functions.steps.values()] if functions else []
     hooks = [getattr(job, name) for name in _RECORD_HOOKS]
     if name := next(_generators(job, [*hooks, *steps]), None):
         log.warn(
@@ -50,7 +50,7 @@ def _generators(job: Any, functions: list[Any]) -> Iterator[str]:
             continue
         seen.add(function)
         code = function.__code__
-        if code.co_filename.startswith(libraries()):
+        if code.co_filename.startswith(library_folders()):
             continue
         names = names_in(code)
         owners = [job, *(job if isinstance(job, type) else type(job)).__mro__]
@@ -65,8 +65,3 @@ def _generators(job: Any, functions: list[Any]) -> Iterator[str]:
             if (str(type(value).__module__).partition(".")[0], type(value).__name__) in _GENERATORS:
                 yield name
             functions.append(value)
-
-
-@functools.cache
-def libraries() -> tuple[str, ...]:
-    return tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))

@@ -2,9 +2,11 @@
 
 import functools
 import io
+import marshal
 import pickle
 import sys
 import threading
+import types
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -38,6 +40,8 @@ class _JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
+        if kind is types.CodeType:  # cloudpickle would drop its file's name, which tracebacks need.
+            return marshal.loads, (marshal.dumps(value),)
         if kind in _LOCKS:
             return _lock, (_LOCKS[kind],)
         if kind is functools.cached_property:

@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from pipeline.core.errors import UsageError, suggestion
 from pipeline.core.settings import JobSettings, split_use
+from pipeline.definition.built_in import BuiltInFacts
 from pipeline.records.texts import Embeds
 
 BUILT_IN = {
@@ -33,18 +34,6 @@ class JobSpec(Struct, frozen=True):
     @property
     def label(self) -> str:
         return self.overrides.use or "the job"
-
-
-class BuiltInFacts(Struct, frozen=True):
-    """What a built-in job, or a subclass of one, adds to its JobInfo."""
-
-    task: str  # The built-in job's name.
-    model: str  # A hub name, or an absolute path.
-    revision: str  # As the option gives it.
-    is_subclass: bool
-    options: bytes  # The JSON of those that were set. A subclass's may be secret, so it has none.
-    input_field: str  # That holds the text or the image, unless a subclass finds it by itself.
-    name_when_merging: str  # Each `into` makes another job, so that their fields all stay.
 
 
 class JobInfo(Struct, frozen=True):

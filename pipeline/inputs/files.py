@@ -4,21 +4,23 @@ import codecs
 import io
 import math
 import re
-from collections.abc import Callable, Iterator
+import tempfile
+from collections.abc import Callable, Generator, Iterable, Iterator
 from itertools import chain
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import IO, NamedTuple, TextIO
 
 from msgspec.structs import replace
 
+from pipeline.core import log
 from pipeline.core.errors import InputError
-from pipeline.core.settings import InputSettings
+from pipeline.core.settings import InputSettings, Settings
 from pipeline.inputs.archives import buffered, decompressed, members_of, seekable
 from pipeline.inputs.conversions import amended
 from pipeline.inputs.impostors import refuse_binary, refuse_document
 from pipeline.inputs.jsons import read_json
 from pipeline.inputs.records import UNDECODABLE, Broken, Numbered, bounded_lines, is_undecodable
-from pipeline.inputs.sources import partition_values
+from pipeline.inputs.sources import copy, is_stream, partition_values
 from pipeline.inputs.steady import steady
 from pipeline.inputs.tables import read_table
 from pipeline.protocol.orders import Source
@@ -47,6 +49,17 @@ class _File(NamedTuple):
     memory_bytes: float
     note: Callable[[str], None]
     depth: int = 0  # How many archives it is in.
+
+
+def read_sources(
+    inputs: Iterable[Source], settings: Settings
+) -> Generator[tuple[Source, Numbered], None, None]:
+    """Their records in turn, for a command that reads them in its own process."""
+    with tempfile.TemporaryDirectory() as scratch:
+        for source in inputs:
+            file = copy(source, Path(scratch, "stream")) if is_stream(source) else source
+            for each in read_records(file, settings.input, settings.limits.record_bytes, log.warn):
+                yield file, each
 
 
 def read_records(

@@ -1,123 +1,63 @@
-"""What all the built-in jobs share: a model, and the fields that are stored with its results."""
+"""What all the built-in jobs share: the fields that are stored with their results."""
 
-import importlib.util
-import os
 from collections.abc import Collection
-from functools import cached_property, reduce
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from functools import cached_property
+from typing import Any, ClassVar
 
-import msgspec
-
-from pipeline.core.errors import BadRecord, UsageError, install_hint
-from pipeline.definition.job import Job
-from pipeline.definition.spec import BuiltInFacts
+from pipeline.core.errors import BadRecord, UsageError
+from pipeline.definition.built_in import BuiltIn, is_our_code
 from pipeline.jobs.options import NewerOptions
-from pipeline.records.columns import as_tensors
 from pipeline.records.identity import MISSING, field
 
-if TYPE_CHECKING:
-    from pipeline.models.card import HubModel, Network, Task
 
+class KeepingBuiltIn(BuiltIn):
+    """An item is a dict of the model's input, and of the `fields` that go beside its result."""
 
-class ModelJob(Job):
-    # These are in every stored fingerprint.
-    model: str = ""
-    keep: list[str] | None = None
-    precision: Literal["auto", "float32", "float16", "half", "bfloat16", "fastest"] = "auto"
-    # Read this through `NewerOptions`, since a subclass may mean something else by it.
-    revision: str = ""
+    task: ClassVar[str]
+    input_key: ClassVar[str]
 
-    thread_safe = True
+    def __init__(self, job: Any) -> None:
+        self.job = job
 
-    _model_task: ClassVar["Task"]
-    _model_input: ClassVar[str]  # The key of an item that holds what the network takes.
-    _newer_options: ClassVar[tuple[str, ...]] = ("revision",)
-    _network: "Network"
-    _pinned_revision = ""  # That of the stored results. The engine sets it before any hook runs.
+    @cached_property
+    def options(self) -> NewerOptions:
+        return NewerOptions(self.job)
 
-    __note, __device = "", "cpu"
+    def is_lean(self) -> bool:
+        defines_length = getattr(self.job.length, "__module__", "") != "pipeline.definition.job"
+        return is_our_code(self.job.infer) and (is_our_code(self.job.length) or not defines_length)
 
-    def load_model(self, device: str) -> None:
-        from pipeline.models.loading import load_network
-
-        self._network = network = load_network(self._hub_model, device, self.precision)
-        self.__note, self.__device = network.choice.note, device
-
-    def infer(self, items: list[Any]) -> list[Any]:
-        """A run calls `_columns` instead, unless a subclass has an `infer` of its own."""
-        columns = self._columns([item[self._model_input] for item in items])
-        results = [dict(item["fields"]) for item in items]
-        for name, column in as_tensors(columns, self.__device).items():
-            for result, value in zip(results, column, strict=True):
-                result[name] = value
-        return results
-
-    def _is_lean(self) -> bool:
-        hooks = (getattr(self, name) for name in ("infer", "length"))
-        return all(getattr(hook, "__module__", "").startswith("pipeline.") for hook in hooks)
-
-    def _divide(self, items: list[Any]) -> tuple[list[Any], list[Any]]:
-        key = self._model_input
+    def divide(self, items: list[Any]) -> tuple[list[Any], list[Any]]:
+        key = self.input_key
         try:
             return [item[key] for item in items], [item["fields"] for item in items]
         except (KeyError, TypeError, IndexError):
             raise BadRecord(
-                f"An item of the {self.name} job must be a dict with {key} and fields, as its "
+                f"An item of the {self.job.name} job must be a dict with {key} and fields, as its "
                 "own preprocess makes them."
             ) from None
 
-    def _advice(self) -> str:
-        return self.__note
+    def name_when_merging(self, into: str) -> str:
+        has_usual_name = self.job.name in (self.task, f"{self.task}:{into}")
+        is_elsewhere = into not in ("", getattr(type(self.job), "into", ""))
+        return f"{self.task}:{into}" if has_usual_name and is_elsewhere else str(self.job.name)
 
-    def _check_options(self) -> None:
-        NewerOptions(self).check_types(self._newer_options)
-
-    def _unsalted(self, given: Collection[str]) -> set[str]:
-        newer = NewerOptions(self)
-        names = {name for name in self._newer_options if not newer.is_salted(name, given)}
-        # A result's mark has the revision itself, so naming the same one recomputes nothing.
-        return names if newer.is_taken("revision") else names | {"revision"}
-
-    def _built_in_facts(self) -> BuiltInFacts:
-        newer, task, model = NewerOptions(self), self._model_task, str(self.model)
-        is_subclass = not type(self).__module__.startswith("pipeline.jobs.")
-        names = () if is_subclass else ("keep", "precision", "text", "image", *self._newer_options)
-        options = {name: vars(self)[name] for name in names if name in vars(self)}
-        into = options.get("into", "")
-        has_usual_name = self.name in (task, f"{task}:{into}")
-        is_renamed = has_usual_name and into not in ("", getattr(type(self), "into", ""))
-        finders = self.preprocess, self.preprocess_batch
-        finds_input = all(getattr(x, "__module__", "").startswith("pipeline.") for x in finders)
-        return BuiltInFacts(
-            task,
-            os.path.abspath(model) if os.path.isdir(model) else model,
-            str(newer.value("revision")),
-            is_subclass,
-            msgspec.json.encode(options, enc_hook=str),
-            self._reads()[0] if finds_input else "",
-            f"{task}:{into}" if is_renamed else self.name,
-        )
-
-    def _kept(self, record: dict[str, Any]) -> dict[str, Any]:
-        if self.keep is None:
-            return {} if self.merge else record
+    def kept(self, record: dict[str, Any]) -> dict[str, Any]:
+        keep = self.job.keep
+        if keep is None:
+            return {} if self.job.merge else record
         kept: dict[str, Any] = {}
-        for path in self.keep:
-            if (value := field(record, path)) is not MISSING:
-                *outer, name = [path] if path in record else path.split(".")
-                if not any(path.startswith(f"{other}.") for other in self.keep) or not outer:
-                    reduce(lambda into, each: into.setdefault(each, {}), outer, kept)[name] = value
+        for path in keep:
+            if (value := field(record, path)) is MISSING:
+                continue
+            *outer, name = [path] if path in record else path.split(".")
+            if outer and any(path.startswith(f"{other}.") for other in keep):
+                continue  # A field around it is kept whole.
+            holder = kept
+            for each in outer:
+                holder = holder.setdefault(each, {})
+            holder[name] = value
         return kept
-
-    @cached_property
-    def _hub_model(self) -> "HubModel":
-        for package in ("torch", "transformers", "huggingface_hub"):
-            if importlib.util.find_spec(package) is None:
-                raise UsageError(f"The {self.name} job needs {package}. {install_hint('torch')}")
-        from pipeline.models.revisions import model_at
-
-        revision = NewerOptions(self).value("revision")
-        return model_at(str(self.model), revision, self._pinned_revision, self._model_task)
 
 
 def check_into(into: str, in_use: Collection[str]) -> None:

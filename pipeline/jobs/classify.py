@@ -1,10 +1,18 @@
 """The `classify` job: the likeliest label of each text."""
 
-from pipeline.jobs.labelling import LabellingJob
-from pipeline.jobs.text import TextJob
+from functools import cached_property
+
+from pipeline.jobs.labelling import LabellingBuiltIn, LabellingJob
+from pipeline.jobs.text import TextBuiltIn, TextJob
+
+
+class BuiltInClassify(TextBuiltIn, LabellingBuiltIn):
+    task = "classify"
 
 
 class Classify(TextJob, LabellingJob):
     model: str = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
-    _model_task = "classify"
+    @cached_property
+    def __built_in__(self) -> BuiltInClassify:
+        return BuiltInClassify(self)

@@ -6,6 +6,7 @@ from types import CodeType
 from typing import Any
 
 from pipeline.core.errors import UsageError
+from pipeline.definition.built_in import is_our_code
 from pipeline.definition.job import Job
 
 _KINDS = {str: "text", int: "a whole number, 0 or more", bool: "true or false"}
@@ -17,7 +18,7 @@ class NewerOptions:
 
     def __init__(self, job: Job) -> None:
         classes = type(job).__mro__
-        built_in = next(each for each in classes if each.__module__.startswith("pipeline.jobs."))
+        built_in = next(each for each in classes if is_our_code(each))
         self._job, self._built_in = job, built_in
         self._subclasses = [each for each in classes if each not in built_in.__mro__]
 

@@ -88,7 +88,7 @@ def as_fatal(error: BaseException) -> PipelineError | None:
     """The error to stop with, if this one is the server's or the host's fault and will stay."""
     codes = _codes(error)
     if isinstance(error, PipelineError):
-        return error
+        return error if error.ends_the_run else None
     if _DISK_FULL_CODE in codes:
         return CannotFinish("MongoDB's disk is full. Free some space and run again to resume.")
     if codes & _REFUSED_CODES:

@@ -1,14 +1,18 @@
 """A batch's results as one dict, with a column for each field."""
 
-import threading
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from pipeline.core.errors import BadRecord
 
 Columns = dict[str, Any]  # Lists, arrays or tensors, of one length.
-# By `stack`, in this process. It can only where a batch lies within one chunk.
-has_spared_a_copy = threading.Event()
+
+
+class BatchItems(list[Any]):
+    """The items of one call of `infer`."""
+
+    # `stack` sets this if it has spared a large copy. It can only if the batch lies in one chunk.
+    was_stacked_in_place = False
 
 
 def checked_columns(returned: Mapping[str, Any], count: int) -> Columns:
@@ -21,6 +25,8 @@ def checked_columns(returned: Mapping[str, Any], count: int) -> Columns:
     for name, column in returned.items():
         if not isinstance(column, list | tuple | range) and not len(getattr(column, "shape", ())):
             what = f"a single {type(column).__name__}"
+        elif hasattr(column, "columns") or hasattr(column, "tocsr"):
+            what = f"a {type(column).__name__}, which is not an array of rows"
         elif len(column) != count:
             what = f"{len(column)} rows for {count} items"
         else:

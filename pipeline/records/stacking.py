@@ -1,5 +1,6 @@
 """`pipeline.stack`: one field of a batch's items as one array."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy
 from numpy.lib.stride_tricks import as_strided
 
 from pipeline.core.errors import suggestion
-from pipeline.records.columns import has_spared_a_copy
+from pipeline.records.columns import BatchItems
 
 _SMALLEST_WORTH_A_VIEW = 2**12
 _WORTH_A_SHORTER_BATCH = 2**22
@@ -32,14 +33,14 @@ def stack(
     shape = _shape_of(arrays, field, pad)
     if device is None:
         view = _side_by_side(arrays)
-        if view is not None and view.nbytes >= _WORTH_A_SHORTER_BATCH:
-            has_spared_a_copy.set()
+        if isinstance(items, BatchItems) and view is not None:
+            items.was_stacked_in_place |= view.nbytes >= _WORTH_A_SHORTER_BATCH
         return _filled(numpy.empty, arrays, shape, pad) if view is None else view
 
     import torch
 
     if are_tensors and pad is not None and len(shape) > 1:
-        return torch.nn.utils.rnn.pad_sequence(values, True, pad).to(device)
+        return _padded_tensors(values, shape, pad).to(device)
     if are_tensors:
         return torch.stack(values).to(device)
     if torch.device(device).type != "cuda":
@@ -77,7 +78,36 @@ def _shape_of(arrays: list[Any], field: str, pad: Any) -> tuple[int, ...]:
 def _type_of(arrays: list[Any], pad: Any) -> Any:
     # An empty list has no type of its own, though NumPy calls it float.
     kinds = {array.dtype for array in arrays if array.size} or {arrays[0].dtype}
-    return numpy.result_type(*kinds, *[pad] * (type(pad) is float and not pad.is_integer()))
+    return _widened(numpy.result_type(*kinds), pad)
+
+
+def _widened(kind: Any, pad: Any) -> Any:
+    """The type, or a wider one if it could not hold the pad."""
+    if pad is None or kind.kind in "fcO":
+        return kind
+    pad = as_array(pad)
+    if (pad.dtype.kind in "US") != (kind.kind in "US"):
+        raise ValueError(f"Cannot pad values of the type {kind} with {pad.tolist()!r}.")
+    if kind.kind not in "biu":
+        return numpy.result_type(kind, pad.dtype)
+    with numpy.errstate(invalid="ignore"):
+        if (pad.astype(kind) == pad).all():
+            return kind
+    return numpy.result_type(kind, "float64" if pad.dtype.kind == "f" else "int64")
+
+
+def _padded_tensors(tensors: list[Any], shape: tuple[int, ...], pad: Any) -> Any:
+    import torch
+
+    kinds = {tensor.dtype for tensor in tensors if tensor.numel()} or {tensors[0].dtype}
+    kind = functools.reduce(torch.promote_types, kinds)
+    if not (kind.is_floating_point or kind.is_complex):
+        wider = _widened(torch.empty(0, dtype=kind, device="cpu").numpy().dtype, pad)
+        kind = torch.from_numpy(numpy.empty(0, wider)).dtype
+    stacked = tensors[0].new_full(shape, as_array(pad).item(), dtype=kind)
+    for row, tensor in enumerate(tensors):
+        stacked[row, : len(tensor)] = tensor
+    return stacked
 
 
 def _filled(empty: Callable[..., Any], arrays: list[Any], shape: tuple[int, ...], pad: Any) -> Any:

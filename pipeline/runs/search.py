@@ -1,7 +1,4 @@
-"""`pipeline search`: embeds a query as the job would, in this process, and ranks its results.
-
-A job can be searched if it has `_query_item`, which gives what its `infer` takes for a query.
-"""
+"""`pipeline search`: embeds a query as the job would, in this process, and ranks its results."""
 
 import contextlib
 import sys
@@ -16,6 +13,7 @@ from pipeline.catalog import picking
 from pipeline.catalog.entries import JobEntry, Recipe, read_entry
 from pipeline.core import log
 from pipeline.core.errors import (
+    BadQuery,
     BadRecord,
     CannotFinish,
     PipelineError,
@@ -24,8 +22,10 @@ from pipeline.core.errors import (
     user_traceback,
 )
 from pipeline.core.settings import JobSettings, Settings
+from pipeline.definition.built_in import built_in_of
 from pipeline.definition.loading import LoadedJob
 from pipeline.definition.spec import JobSpec, spec_from_settings
+from pipeline.host.gpus import CPU
 from pipeline.host.threads import TORCH, users_count
 from pipeline.models.cpu.runtime import for_single_inputs
 from pipeline.models.revisions import revisions_of
@@ -37,8 +37,8 @@ from pipeline.mongo.values import vectors_as_lists
 from pipeline.mongo.vector_batches import Array, Document, OtherVectors, as_matrix, cosines
 from pipeline.records.identity import short_digest
 from pipeline.records.stacking import as_array
+from pipeline.runs.local_hooks import load_on, must
 from pipeline.runs.server import mongo_settings
-from pipeline.workers.runtimes.base import Runtime
 
 _SAME_COSINE = 0.995  # Half precision stays above this. Another model is far below.
 _CHECKED_HITS = 8
@@ -75,12 +75,13 @@ class Search:
         loaded = LoadedJob(spec)
         self._job: Any = loaded.instance()
         self._info = loaded.info(self._job)
-        if not hasattr(self._job, "_query_item"):
+        built_in = built_in_of(self._job)
+        if not (built_in and built_in.vector_field):
             raise UsageError(
                 f"The job {self._info.name!r} cannot embed a query. search needs embed, "
                 "embed-images or a subclass of one."
             )
-        self._field: str = getattr(self._job, "_vector_field", "embedding")
+        self._built_in, self._field = built_in, built_in.vector_field
         self.text_field: str = getattr(self._job, "text", "text")
 
     def _from_catalog(self, db: Db) -> tuple[JobEntry, Recipe]:
@@ -114,7 +115,7 @@ class Search:
         asked = stored if self._is_from_catalog else facts.revision
         if not (revision := revisions_of(facts.model, asked, stored, facts.task).chosen):
             return None
-        self._job._pinned_revision = revision
+        self._built_in.pinned_revision = revision
         if entry:
             return entry.current_revisions(revision)
         return frozenset([short_digest(revision), b""])
@@ -138,32 +139,29 @@ class Search:
                 db.client.close()
 
     def _embed_query(self, query: str) -> Array:
-        job = self._job
-        with _explained("The model would not load"):
-            job._prepare()
-            with for_single_inputs():
-                if (model := job.load_model("cpu")) is not None:
-                    job.model = model
+        with must("The model would not load"):
+            self._built_in.prepare()
+        with for_single_inputs():
+            self._runtime = load_on(CPU, self._job).runtime
         with _explained("Cannot embed the query"):
-            item = job._query_item(query)
             try:
-                vector = self._vector_of(item)
+                vector = self._vector_of(self._built_in.query_item(query))
             except LookupError:  # A subclass's `infer` may read fields that only a record has.
-                if not hasattr(job, "_stored_item"):
+                if not self._info.embeds:
                     raise
                 self._bypasses_infer = True
-                vector = self._vector_of(job._query_item(query))
+                vector = self._vector_of(self._built_in.query_item(query))
         if vector.ndim != 1 or not 0 < numpy.linalg.norm(vector) < numpy.inf:
             raise CannotFinish(f"The model gives the query no usable vector in {self._field!r}.")
         return vector
 
     def _vector_of(self, item: Any) -> Array:
-        job = self._job
-        with Runtime(False, 1.0).lane(), _one_thread():
+        result: Any
+        with self._runtime.lane(), _one_thread():
             if self._bypasses_infer or self._info.lean:
-                result = job._columns([item[job._model_input]])
+                result = self._built_in.columns(self._built_in.divide([item])[0])
             else:
-                result = job.infer([item])
+                result = self._job.infer([item])
         row = result[self._field][0] if isinstance(result, dict) else result[0][self._field]
         return numpy.asarray(as_array(vectors_as_lists(row)), numpy.float64)
 
@@ -191,7 +189,7 @@ class Search:
         """Where no mark vouches for the vectors, see whether the job gives their texts the same."""
         agreements, merged = [], False
         for document in documents:
-            item = getattr(self._job, "_stored_item", lambda _: None)(document)
+            item = self._built_in.stored_item(document)
             with _explained("Cannot embed a stored text"):
                 vector = None if item is None else self._vector_of(item)
             if vector is not None:
@@ -225,7 +223,7 @@ def _check_request(query: str, limit: int) -> None:
     if type(limit) is not int or limit < 1:
         raise UsageError(f"limit must be a whole number, 1 or more, not {limit!r}.")
     if not isinstance(query, str) or not query.strip():
-        raise UsageError(f"The query must be some text, not {query!r:.60}.")
+        raise BadQuery(f"The query must be some text, not {query!r:.60}.")
 
 
 @contextlib.contextmanager
@@ -249,6 +247,6 @@ def _explained(what: str) -> Iterator[None]:
     except PipelineError:
         raise
     except BadRecord as error:
-        raise UsageError(f"{what}: {error}") from None
+        raise BadQuery(f"{what}: {error}") from None
     except (Exception, SystemExit) as error:
         raise CannotFinish(f"{what}: {describe(error)}\n{user_traceback(error)}") from None

@@ -82,6 +82,7 @@ class Worker(Struct, eq=False):
     # For a consumer:
     credit: Credit = Credit()
     sent_items: int = 0
+    busy_when_finished: float = 0.0  # Its credit's busy seconds when an item last finished.
     draining: bool = False
 
     @property

@@ -213,7 +213,9 @@ class Scheduler:
         group = worker.group
         busy = credit.busy_seconds - worker.credit.busy_seconds
         if finished := credit.finished - worker.credit.finished:
-            group.cost = group.cost.plus(finished, busy, 0)
+            spent = credit.busy_seconds - worker.busy_when_finished
+            group.cost = group.cost.plus(finished, spent, 0)
+            worker.busy_when_finished = credit.busy_seconds
             self._progress_at = self._clock()
         group.meter.busy += busy / group.slots
         worker.credit = credit

@@ -16,7 +16,7 @@ from pipeline.protocol.orders import Survey
 from pipeline.runs.report import shown
 from pipeline.runs.session import Session
 from pipeline.runs.sources.base import Place
-from pipeline.service.calls.desk import Desk
+from pipeline.service.calls.dispatcher import Dispatcher
 from pipeline.service.notify import Notifier
 from pipeline.service.workload import WIND_DOWN_SECONDS, Workload
 from pipeline.state import spool
@@ -50,7 +50,7 @@ class Daemon:
         self._importing: Steps[None] | None = None
         self._candidate: Session | None = None  # The reloaded job, until it takes over.
         self._metrics: Metrics | None = None
-        self._desk: Desk | None = None
+        self._dispatcher: Dispatcher | None = None
         self._stopped_at = 0.0
 
     @property
@@ -90,11 +90,13 @@ class Daemon:
             before = signal.set_wakeup_fd(self._doorbell.descriptor, warn_on_full_buffer=False)
             stack.callback(signal.set_wakeup_fd, before)
             self._serve_metrics(settings)
-            self._desk = Desk(self._state, self._session, lambda **of: self._presence.note(**of))
-            stack.callback(self._desk.close)
-            self._loop.parts.append(self._desk)
+            self._dispatcher = Dispatcher(
+                self._state, self._session, lambda **of: self._presence.note(**of)
+            )
+            stack.callback(self._dispatcher.close)
+            self._loop.parts.append(self._dispatcher)
             self._drive(self._unless_stopped(self._warm(self._session)))
-            self._desk.serve(self._session)
+            self._dispatcher.serve(self._session)
             self._notifier.ready()
             log.say("Ready.")
             self._drive(self._work(), reloads=True)
@@ -169,8 +171,8 @@ class Daemon:
             for seconds in steps:
                 if self._stop_signal:
                     self._notifier.stopping()
-                    if self._desk:
-                        self._desk.stop()
+                    if self._dispatcher:
+                        self._dispatcher.stop()
                 elif reloads:
                     seconds = min(seconds, self._tend_reload())
                 self._notifier.beat(self._status)
@@ -185,7 +187,7 @@ class Daemon:
 
     def _owes_calls(self) -> bool:
         in_time = time.monotonic() < self._stopped_at + WIND_DOWN_SECONDS
-        return bool(self._desk and self._desk.is_busy and in_time)
+        return bool(self._dispatcher and self._dispatcher.is_busy and in_time)
 
     def _work(self) -> Steps[None]:
         while not self._stop_signal:
@@ -266,8 +268,8 @@ class Daemon:
         self._notifier.ready()
 
     def _switch_to(self, new: Session) -> Steps[None]:
-        old, presence, desk = self._session, self._presence, self._desk
-        assert desk is not None
+        old, presence, dispatcher = self._session, self._presence, self._dispatcher
+        assert dispatcher is not None
         owed = self._workload.owed(self.place)
         self._is_switching = True
         dismissed = False
@@ -276,7 +278,7 @@ class Daemon:
                 presence = Presence(self._state, new.settings, new.info, self._workload.kind)
             self._serve_metrics(new.settings)
             dismissed = True
-            desk.serve(None)
+            dispatcher.serve(None)
             old.scheduler.dismiss()  # This comes first, as the device may not hold both models.
             while old.scheduler.has_workers:
                 yield SOON
@@ -291,7 +293,7 @@ class Daemon:
             self._serve_metrics(old.settings)
             if dismissed:
                 yield from self._warm(old)
-                desk.serve(old)
+                dispatcher.serve(old)
             self._reloaded(error)
             return
         finally:
@@ -302,7 +304,7 @@ class Daemon:
             self._presence.close()
         self._presence = presence
         presence.describe(new.settings, new.info)
-        desk.serve(new)
+        dispatcher.serve(new)
         for entry in owed:
             if not presence.serves(entry.request.job):
                 self._ledger.readdress(entry, JobSettings(use=new.settings.job.use))

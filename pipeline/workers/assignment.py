@@ -10,6 +10,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from pipeline.core.errors import BadRecord, describe, user_traceback
+from pipeline.definition.built_in import built_in_of
 from pipeline.definition.shipping import dump_items, pickled, unship
 from pipeline.definition.snapshots import snapshot
 from pipeline.host import arena
@@ -22,6 +23,9 @@ from pipeline.records.columns import Columns, rows_of
 from pipeline.records.identity import OUT_OF_DATE
 from pipeline.workers.context import Context
 from pipeline.workers.sinks import sink_for
+
+# Takes a built-in job's items, and gives the model's inputs and the fields to keep.
+Divide = Callable[[list[Any]], tuple[list[Any], list[Any]]]
 
 _TAKEN: Any = object()
 
@@ -71,6 +75,11 @@ class Assignment:
     def _known(self) -> Chunk:
         """With the records' keys. Its values are the fields that went around the consumer."""
         return self.chunk.unsealed() if self.chunk.sealed else self.chunk
+
+    @property
+    def _divide(self) -> Divide | None:
+        built_in = built_in_of(self._context.job)
+        return built_in.divide if built_in and self._context.info.lean else None
 
     def positions_of(self, index: int) -> range:
         if self._sizes is None:
@@ -149,7 +158,9 @@ class Assignment:
         if isinstance(positions, range) and isinstance(values, list):
             self.results[positions.start : positions.stop] = values
         else:
-            any(map(self.results.__setitem__, positions, values))
+            results = self.results
+            for position, value in zip(positions, values, strict=True):
+                results[position] = value
 
     def _encode(self, position: int, result: Any) -> None:
         index, chunk = self.owners[position], self._known
@@ -223,8 +234,8 @@ class Assignment:
         for position, result in enumerate(self.results):
             try:
                 pickled(result)
-                if self._context.info.lean and self._context.is_last_before_infer:
-                    self._context.job._divide([result])
+                if self._divide and self._context.is_last_before_infer:
+                    self._divide([result])
             except BadRecord as error:
                 self.fail(position, error)
 
@@ -251,23 +262,22 @@ class Assignment:
         staying = (at for at in range(len(chunk.rows)) if at not in leaving)
         chunk = chunk.pick(list(staying)) if leaving else chunk
         if self._context.is_last_before_infer:
-            return _sealed(chunk, self._context.job._divide if self._context.info.lean else None)
+            return _sealed(chunk, self._divide)
         return chunk if self._stores else replace(chunk, sealed=None)
 
 
-def _sealed(
-    chunk: Chunk, divide: Callable[[list[Any]], tuple[list[Any], list[Any]]] | None
-) -> Chunk:
+def _sealed(chunk: Chunk, divide: Divide | None) -> Chunk:
     """The chunk with only what `infer` needs left in the open."""
-    values, kept = chunk.values, [None] * len(chunk.rows)
+    values = chunk.values
+    kept: list[Any] = [None] * len(chunk.rows)
     if divide and Parts in map(type, values):
-        halves = (
-            map(Parts, divide(each))
-            if type(each) is Parts
-            else next(zip(*divide([each]), strict=True))
-            for each in values
-        )
-        values, kept = map(list, zip(*halves, strict=True))
+        values = list(values)
+        for at, value in enumerate(values):
+            if type(value) is Parts:
+                inputs, fields = divide(value)
+                values[at], kept[at] = Parts(inputs), Parts(fields)
+            else:
+                [values[at]], [kept[at]] = divide([value])
     elif divide:
         values, kept = divide(values)
     return replace(chunk, values=values).seal(dump_items(replace(chunk, values=kept)))

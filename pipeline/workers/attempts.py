@@ -1,39 +1,77 @@
-"""Calls a hook on a batch and, if it raises, on smaller ones until the bad record is alone."""
+"""Calls a hook on a batch and, if it raises, on smaller ones until the bad record is alone.
+
+The workers, `try` and `map(inline=True)` all call hooks through this.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from itertools import repeat
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from pipeline.core.errors import BadRecord, describe
-from pipeline.definition.functions import joiner_for
+from pipeline.core.errors import NOT_RUN, BadRecord, Blame, Surroundings, describe
+from pipeline.definition.built_in import built_in_of
+from pipeline.definition.functions import functions_of
+from pipeline.definition.job import Job
 from pipeline.definition.snapshots import snapshot
 from pipeline.mongo.client import as_fatal, is_outage
 from pipeline.policy.blame import split
-from pipeline.records.columns import checked_columns, rows_of
-from pipeline.workers.context import Context
+from pipeline.records.columns import as_tensors, checked_columns, rows_of
 from pipeline.workers.runtimes.faults import is_out_of_memory
+
+if TYPE_CHECKING:
+    from pipeline.definition.batched.joiner import Joiner
 
 T = TypeVar("T")
 
 _MEMORY = 2_000  # Records over which the failure rate is measured.
 
 
-def is_no_records_fault(error: BaseException) -> bool:
-    return is_out_of_memory(error) or is_outage(error) or as_fatal(error) is not None
+def blame_for(error: BaseException) -> Blame:
+    if as_fatal(error):
+        return Blame.FATAL
+    if is_outage(error):
+        return Blame.OUTAGE
+    return Blame.MEMORY if is_out_of_memory(error) else Blame.RECORD
+
+
+def prepare(job: Job) -> None:
+    """Load what `preprocess` needs, so that a failure is the run's and not each record's."""
+    if owner := built_in_of(job) or functions_of(job):
+        owner.prepare()
 
 
 class Attempts:
-    def __init__(
-        self, context: Context, is_shared: Callable[[BaseException], bool] = is_no_records_fault
-    ) -> None:
-        self._context = context
+    def __init__(self, job: Job, hook: str, surroundings: Surroundings) -> None:
+        self._job, self._hook, self._surroundings = job, hook, surroundings
         self._tried = self._failed = 0.0
-        self.joiner = joiner_for(
-            context.job, context.role.stage, is_shared, lambda text: context.notice(text, text)
-        )
+        self._has_warned = False
+        built_in = built_in_of(job)
+        self._lean = built_in if built_in and built_in.is_lean() else None
+        self._functions = functions = functions_of(job)
+        self.joiner: Joiner | None = None
+        is_joinable = functions and hook in functions.steps.keys() & {"lookup", "infer"}
+        if functions and is_joinable and getattr(job, hook) == getattr(functions, hook):
+            from pipeline.definition.batched import joiner  # It imports NumPy, which is slow.
+
+            self.joiner = joiner.Joiner(functions.steps[hook].function, surroundings)
 
     @property
     def one_at_a_time(self) -> bool:
-        return self.joiner.one_at_a_time if self.joiner else self._context.job._one_at_a_time
+        """A loop's functions gain nothing from batches, unless their calls are joined."""
+        return self.joiner.one_at_a_time if self.joiner else self._functions is not None
+
+    def lookup(self, db: Any, items: list[Any]) -> list[Any]:
+        if self.joiner and self._functions:
+            return self._functions.for_infer(items, self.joiner.run([(each,) for each in items]))
+        return one_each("lookup", self._job.lookup(db, items), len(items))
+
+    def infer(self, items: list[Any], is_stored: bool) -> Any:
+        """What the hook returns. For a lean job, `items` hold only the model's inputs."""
+        if self.joiner and self._functions:
+            return self.joiner.run(list(map(self._functions.infer_arguments, items)))
+        if self._lean:
+            columns = self._lean.columns(items)
+            return columns if is_stored else as_tensors(columns)
+        return self._job.infer(items)
 
     def run(
         self,
@@ -42,7 +80,7 @@ class Attempts:
         fail: Callable[[T, BaseException], None],
         singly: bool,
     ) -> None:
-        """`call` may return members that must be called again."""
+        """`call` may return members that it has not run."""
         pending = [members]
         while pending:
             for group in self.groups(pending.pop(), singly):
@@ -50,14 +88,14 @@ class Attempts:
                     pending.append(call(group) or ())
                     self.passed(len(group))
                 except BaseException as error:
-                    if fatal := as_fatal(error):
-                        raise fatal from None
+                    if self._surroundings.blame(error) is Blame.FATAL:
+                        raise as_fatal(error) or error from None
                     if len(group) == 1:
                         fail(group[0], error)
                     pending += self.failed(group, describe(error))[::-1]
 
     def groups(self, members: Sequence[T], singly: bool) -> Iterator[Sequence[T]]:
-        """One by one, since a call may show that the rest can go together."""
+        """They come one by one, since a call may show that the rest can go together."""
         for at in range(len(members)):
             if not (singly or self.one_at_a_time):
                 yield members[at:] if at else members
@@ -75,11 +113,11 @@ class Attempts:
             self._failed += 1
             self.passed(1)
             return []
-        if len(group) <= 3 and not self._failed and self._tried > 50:
-            self._context.notice(
-                f"{self._context.role.stage} fails on batches whose records pass in smaller "
-                f"ones, which is slow: {error}",
-                topic="batches",
+        if len(group) <= 3 and not self._failed and self._tried > 50 and not self._has_warned:
+            self._has_warned = True
+            self._surroundings.warn(
+                f"{self._hook} fails on batches whose records pass in smaller ones, which is "
+                f"slow: {error}"
             )
         return split(group, self._failed / self._tried if self._failed >= 3 else 0.0)
 
@@ -102,3 +140,24 @@ def one_each(hook: str, returned: Any, count: int) -> list[Any]:
             "item, in order. To drop a record, return None from preprocess."
         )
     return values
+
+
+def sort_out(
+    members: Sequence[T], results: list[Any], fail: Callable[[T, BaseException], None]
+) -> tuple[Sequence[T], list[Any], list[T]]:
+    """The members that have a result, their results, and the members that were not run.
+
+    An exception in a result's place fails its member.
+    """
+    if not any(map(issubclass, set(map(type, results)), repeat(BaseException))):
+        return members, results, []
+    finished, kept, not_run = [], [], []
+    for member, result in zip(members, results, strict=True):
+        if result is NOT_RUN:
+            not_run.append(member)
+        elif isinstance(result, BaseException):
+            fail(member, result)
+        else:
+            finished.append(member)
+            kept.append(result)
+    return finished, kept, not_run

@@ -54,6 +54,9 @@ class Context:
             self._said.update(filter(None, [topic]))
             self.channel.send(Notice(text))
 
+    def notice_once(self, text: str) -> None:
+        self.notice(text, topic=text)
+
     @contextmanager
     def fatal_errors(self) -> Iterator[None]:
         """An error that gets this far is no record's, so it ends the run."""

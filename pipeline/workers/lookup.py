@@ -1,15 +1,16 @@
 """The lookup stage: reader threads."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
 
-from pipeline.definition.batched.joiner import sort_out
+from pipeline.core.errors import Surroundings
 from pipeline.mongo.join import take_tallies
 from pipeline.protocol.messages import Processed, Task
 from pipeline.workers.assignment import Assignment
-from pipeline.workers.attempts import Attempts, one_each
+from pipeline.workers.attempts import Attempts, blame_for, sort_out
 from pipeline.workers.context import Context, Handler
 from pipeline.workers.database import Database
 
@@ -18,7 +19,9 @@ class Lookup(Handler):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._database = Database(context)
-        self._attempts = Attempts(context)
+        patiently = partial(self._database.with_retries, in_hook=True)
+        surroundings = Surroundings(blame_for, context.notice_once, patiently)
+        self._attempts = Attempts(self.job, "lookup", surroundings)
 
     def handle(self, task: Task) -> Processed:
         assignment = Assignment(self.context, task)
@@ -28,12 +31,10 @@ class Lookup(Handler):
             # from_functions brings its own client, so `pipeline.map` may have no server for it.
             db: Any = None if self.info.writes_raw else self._database.for_hooks
             slot.show(assignment.marks_of(group))
-            items, joiner = assignment.take(group), self._attempts.joiner
-            returned = joiner.run(items) if joiner else self.job.lookup(db, items)
-            results = one_each("lookup", returned, len(group))
-            finished, results, again = sort_out(group, results, assignment.fail)
+            results = self._attempts.lookup(db, assignment.take(group))
+            finished, results, not_run = sort_out(group, results, assignment.fail)
             assignment.keep(finished, results)
-            return again
+            return not_run
 
         self._attempts.run(
             range(len(assignment.items)),

@@ -6,23 +6,27 @@ from functools import lru_cache, partial
 from types import GeneratorType
 from typing import Any
 
+from pipeline.core.errors import BadRecord, Surroundings
+from pipeline.definition.job import INPUT_FOLDER
 from pipeline.definition.snapshots import Keeper, copied, snapshot
 from pipeline.host.arena import Opened
 from pipeline.host.board import FIRST_MARK, mark
-from pipeline.inputs.records import parse, parse_all
+from pipeline.inputs.records import checked, parse, parse_all
 from pipeline.inputs.staging import unpacked
 from pipeline.mongo.client import as_fatal
-from pipeline.protocol.messages import Processed, Task
+from pipeline.protocol.messages import Processed, Respond, Task
+from pipeline.protocol.stages import Stage
 from pipeline.records.chunk import Parts
 from pipeline.records.files import FileRecord
 from pipeline.records.plain import all_are
 from pipeline.records.texts import is_blank
 from pipeline.workers.assignment import Assignment, payload_of
-from pipeline.workers.attempts import Attempts, one_each
+from pipeline.workers.attempts import Attempts, blame_for, one_each, prepare
 from pipeline.workers.context import Context, Handler
 
 _NICENESS = 5
-_BLANK = object()  # In place of a document that has nothing for a built-in job, and is dropped.
+# In place of a record that no hook is to see: it has failed, or has nothing for a built-in job.
+_BLANK = object()
 
 
 def as_value(returned: Any, keep: Keeper = copied) -> Any:
@@ -39,17 +43,19 @@ class Preprocess(Handler):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._attempts = Attempts(context)
+        self._attempts = Attempts(
+            self.job, "preprocess", Surroundings(blame_for, context.notice_once)
+        )
         # Slices of one block tend to follow each other. It holds only text and bytes.
         self._open_block = lru_cache(1)(partial(Opened, context.arena))
         self._input_field = self.info.built_in.input_field if self.info.built_in else ""
         self._files: dict[int, FileRecord] = {}  # Of the task in hand, by their indices.
-        self.job._prepare()
+        prepare(self.job)
         # The pool has work in hand; a stage that feeds a device or MongoDB should not wait for it.
         os.nice(_NICENESS)
 
     def handle(self, task: Task) -> Processed:
-        self.job._folder = task.folder
+        vars(self.job)[INPUT_FOLDER] = task.folder
         assignment = Assignment(self.context, task, self._open_block(payload_of(task)))
         batched = "preprocess_batch" in self.info.hooks
         self._files.clear()
@@ -84,10 +90,10 @@ class Preprocess(Handler):
         def call(group: Sequence[int]) -> None:
             self.context.board.slot.show(assignment.marks_of(group))
             records = self._records(assignment, group)
-            if self._input_field and any(each is _BLANK for each in records):
+            if any(each is _BLANK for each in records):
                 group = [at for at, each in zip(group, records, strict=True) if each is not _BLANK]
                 records = [each for each in records if each is not _BLANK]
-            returned = self.job.preprocess_batch(records)
+            returned = self.job.preprocess_batch(records) if records else []
             for at, item in zip(
                 group, one_each("preprocess_batch", returned, len(group)), strict=True
             ):
@@ -99,6 +105,8 @@ class Preprocess(Handler):
 
     def _records(self, assignment: Assignment, indices: Sequence[int]) -> list[Any]:
         packed = [assignment.items[at] for at in indices]
+        if isinstance(assignment.task.destination, Respond):
+            return [self._of_caller(assignment, at) for at in indices]
         if all_are(packed, str):
             return parse_all(packed)
         records: list[Any] = [parse(x) if type(x) is str else unpacked(x) for x in packed]
@@ -108,3 +116,12 @@ class Preprocess(Handler):
         if self._input_field and all_are(packed, bytearray):  # They are a collection's.
             return [_BLANK if is_blank(each, self._input_field) else each for each in records]
         return records
+
+    def _of_caller(self, assignment: Assignment, index: int) -> Any:
+        """No input stage has checked a call's records."""
+        packed = assignment.items[index]
+        try:
+            return checked(packed)[0] if type(packed) is str else unpacked(packed)
+        except BadRecord as error:
+            assignment.fail(index, error, Stage.INPUT)
+            return _BLANK

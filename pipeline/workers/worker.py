@@ -10,6 +10,7 @@ from typing import NamedTuple, NoReturn
 from setproctitle import setproctitle
 
 from pipeline.core import log
+from pipeline.definition.built_in import built_in_of
 from pipeline.definition.loading import LoadedJob
 from pipeline.definition.randomness import reseed_libraries
 from pipeline.host import processes
@@ -17,8 +18,8 @@ from pipeline.host.board import Board
 from pipeline.host.channel import WorkerEnd
 from pipeline.protocol.messages import Leave, Ready, Role
 from pipeline.protocol.stages import Stage
+from pipeline.workers.consumers.device import DeviceConsumer
 from pipeline.workers.context import Context, Handler
-from pipeline.workers.infer import Infer
 from pipeline.workers.input import Input
 from pipeline.workers.lookup import Lookup
 from pipeline.workers.preprocess import Preprocess
@@ -28,7 +29,7 @@ _HANDLERS: dict[Stage, type[Handler]] = {
     Stage.INPUT: Input,
     Stage.PREPROCESS: Preprocess,
     Stage.LOOKUP: Lookup,
-    Stage.INFER: Infer,
+    Stage.INFER: DeviceConsumer,
     Stage.WRITE: Write,
 }
 
@@ -63,24 +64,23 @@ def serve(descriptors: Descriptors, loaded: LoadedJob | None) -> NoReturn:
     channel = settle_in(descriptors)
     role: Role = channel.receive()
     setproctitle(f"pipeline: {role.stage}")
-    if (
-        loaded and role.stage is not Stage.INFER
-    ):  # A model may be built from a seed that the import set.
+    # A consumer keeps the seed that the import set, as its model may be built from that.
+    if loaded and role.stage is not Stage.INFER:
         reseed_libraries()
     processes.volunteer_for_memory_killer()
     context = Context(role, channel, descriptors.arena, Board(descriptors.board))
     with context.fatal_errors():
         if role.spec is not None:
             context.job = (loaded or LoadedJob(role.spec)).instance()
-            if role.model_revision:
-                vars(context.job)["_pinned_revision"] = role.model_revision
+        if built_in := built_in_of(context.job):
+            built_in.pinned_revision = role.model_revision
         handler = _HANDLERS[role.stage](context)
         if role.profiled and role.spec is not None:
             from pipeline.workers.sampler import sample_forever
 
             context.start_thread(lambda: sample_forever(context))
         gc.freeze()
-        channel.send(Ready(context.job._advice() if role.device else ""))
+        channel.send(Ready(built_in.advice() if built_in and role.device else ""))
         while not isinstance(message := channel.receive(), Leave):
             handler.accept(message)
     sys.exit()

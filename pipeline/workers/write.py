@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from pipeline.core.errors import describe, user_traceback
+from pipeline.core.errors import Surroundings, describe, user_traceback
 from pipeline.definition.shipping import unship
 from pipeline.mongo.bulk import Bulk
 from pipeline.mongo.orphan_writes import outlast_writes
@@ -10,7 +10,7 @@ from pipeline.mongo.progress import marks_collection
 from pipeline.protocol.messages import Ending, Processed, Store, Task
 from pipeline.records.chunk import Parts
 from pipeline.workers.assignment import Assignment
-from pipeline.workers.attempts import Attempts
+from pipeline.workers.attempts import Attempts, blame_for
 from pipeline.workers.context import Context, Handler
 from pipeline.workers.database import Database
 from pipeline.workers.sinks import sink_for
@@ -20,7 +20,7 @@ class Write(Handler):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._database = Database(context)
-        self._attempts = Attempts(context)
+        self._attempts = Attempts(self.job, "write", Surroundings(blame_for, context.notice_once))
         # In the main thread, which made whatever the job's import opened.
         self.threaded = not self.info.serial_write
 

@@ -112,3 +112,29 @@ def test_a_missing_extra_says_how_to_install_it(project, command, job):
     project.environment["PYTHONPATH"] += f":{site.parent}"
     project.records([{"text": "tea"}])
     assert ".[torch]" in project.cli(command, "input.jsonl", "--job", job, status=2).stderr
+
+
+def test_try_keeps_the_stages_apart_as_a_run_does_and_prints_in_any_locale(project):
+    project.job("""
+        class Results(Job):
+            def _prepare(self, record):
+                return record
+
+            _embeds = _hooks = _reads = _folder = 7
+
+            def load_model(self, device):
+                return len
+
+            def preprocess(self, record):
+                return {"n": self.model("")} if "model" in record else self._prepare(record)
+
+            def infer(self, items):
+                return [{"folder": self._folder, **item} for item in items]
+
+        job = Results()
+    """)
+    project.records([{"text": "café"}, {"model": 1}])
+    project.environment |= {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    shown = project.cli("try", "input.jsonl", status=1).stdout
+    assert r"{'folder': 7, 'text': 'caf\xe9'}" in shown and "has no attribute 'model'" in shown
+    assert project.run(status=1).counts == {"stored": 1, "failed": 1}

@@ -158,7 +158,7 @@ def test_options_that_are_paths_follow_the_config_file_and_are_fingerprinted_as_
         ("name = 'a.b'", "cannot hold a dot"),
         ("collection = 'a$b'", "does not allow a collection"),
         ("key = ()", "key is empty"),
-        ("merge = True\ndef preprocess(self, record): yield record", "Parts cannot merge"),
+        ("merge = True\ndef preprocess(self, record): yield record", "cannot yield parts"),
     ],
 )
 def test_a_mistake_in_the_class_says_what_to_change(load_class, body, message):

@@ -335,15 +335,16 @@ def test_any_model_gets_little_padding_on_a_gpu(project, plug_in):
 
             def load_model(self, device):
                 library.LIMITS["cpu"] = library.LIMITS["cuda"]
-                self._network = library.LibraryNetwork(self._hub_model, "cpu", torch.float32)
-                self._network.module = self._count
+                ours = self.__built_in__
+                ours.network = library.LibraryNetwork(ours.hub_model, "cpu", torch.float32)
+                ours.network.module = self._count
 
             def _count(self, ids, mask):
                 note("pieces", f"{{mask.numel()}} {{int(mask.sum())}}")
                 time.sleep(mask.numel() / 1e6)
                 return torch.ones(len(ids), 4)
     """)
-    Embed(model=str(model))._prepare()
+    Embed(model=str(model)).__built_in__.prepare()
     lengths = np.random.default_rng(0).lognormal(np.log(55), 0.9, 30_000).astype(int)
     project.records({"id": n, "text": "a " * length} for n, length in enumerate(lengths))
     assert project.run().counts == {"stored": 30_000}

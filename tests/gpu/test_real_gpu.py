@@ -89,11 +89,12 @@ AGAINST_THE_CPU = """
             batches = [tiny.tokens_of(job, tiny.texts(*each)) for each in SIZES]
             replays.clear()
             Graphs.__call__ = without_waiting
-            job._network(tiny.tokens_of(job, tiny.texts(7)))
+            job.__built_in__.network(tiny.tokens_of(job, tiny.texts(7)))
             Graphs.__call__ = call
+            ours = job.__built_in__
             with ThreadPoolExecutor(4) as threads:
-                results = list(threads.map(on_own_stream, [job._network] * len(batches), batches))
-            expected = LibraryNetwork(job._hub_model, "cpu", torch.float32)(sum(batches, []))
+                results = list(threads.map(on_own_stream, [ours.network] * len(batches), batches))
+            expected = LibraryNetwork(ours.hub_model, "cpu", torch.float32)(sum(batches, []))
             error = relative_error(numpy.concatenate(results), expected)
             print(json.dumps([precision, bool(replays), error]))
 """

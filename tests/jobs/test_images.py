@@ -53,7 +53,7 @@ def items_of(job, images):
 
 
 def rows_of(job, images):
-    return job._network([item["pixels"] for item in items_of(job, images)])
+    return job.__built_in__.network([item["pixels"] for item in items_of(job, images)])
 
 
 def test_embed_images_gives_transformers_vectors_and_bad_files_fail_alone(project):
@@ -95,7 +95,9 @@ def test_each_network_gives_transformers_rows(tmp_path, caplog, name, kind):
     job, images = tiny.loaded(kind, tmp_path), [PHOTO.rotate(30 * n) for n in range(9)]
     expected = reference(model, tmp_path, images).numpy()
     assert abs(rows_of(job, images) - expected).max() < 0.003 * expected.std()
-    assert isinstance(job._network.choice.network, CompiledNetwork) == (name != "mobilevit")
+    assert isinstance(job.__built_in__.network.choice.network, CompiledNetwork) == (
+        name != "mobilevit"
+    )
     assert "more slowly" not in caplog.text
 
 
@@ -171,10 +173,13 @@ def test_pixels_are_the_processors_whatever_the_shape(tmp_path, settings, is_usu
     (tmp_path / "preprocessor_config.json").write_text(json.dumps(settings | MEANS))
     processor = transformers.AutoImageProcessor.from_pretrained(tmp_path, backend="pil")
     job = EmbedImages(model=str(tmp_path))
-    framing = job._hub_model.card.framing
+    framing = job.__built_in__.hub_model.card.framing
     assert bool(framing) == is_usual
     for size in (96, 64), (61, 333), (7, 5), (1, 1), (40, 40), (500, 9):
-        pixels, expected = job._image_inputs(image := PHOTO.resize(size)), processor(image)
+        pixels, expected = (
+            job.__built_in__.image_inputs(image := PHOTO.resize(size)),
+            processor(image),
+        )
         if framing:
             levels = (expected.pixel_values[0].transpose(1, 2, 0) - framing.shift) / framing.scale
             assert pixels.dtype == np.uint8 and np.abs(pixels - levels).max() < 1.01
@@ -248,7 +253,10 @@ def test_bytes_are_stored_only_when_keep_names_them():
     usual, keeping = (EmbedImages(image="photo.data", keep=keep) for keep in (None, ["photo"]))
     assert usual.preprocess(record)["fields"] == {"id": 1, "photo": {"by": "me"}}
     assert keeping.preprocess(record)["fields"] == {"photo": record["photo"]}
-    assert (usual._reads(), keeping._reads()) == (["photo.data"], ["photo.data", "photo"])
+    assert (usual.__built_in__.reads(), keeping.__built_in__.reads()) == (
+        ["photo.data"],
+        ["photo.data", "photo"],
+    )
     with pytest.raises(BadRecord, match="--option image=FIELD"):
         ClassifyImages().preprocess(record)
 
@@ -256,10 +264,10 @@ def test_bytes_are_stored_only_when_keep_names_them():
 def test_a_query_is_framed_as_a_record_is():
     job = EmbedImages()
     stored = job.preprocess({"path": str(PHOTOS[0])})["pixels"]
-    assert np.array_equal(job._query_item(PHOTOS[0])["pixels"], stored)
+    assert np.array_equal(job.__built_in__.query_item(PHOTOS[0])["pixels"], stored)
     for query, cause in {"a cat": "image's file", __file__: "formats"}.items():
         with pytest.raises(UsageError, match=cause):
-            job._query_item(query)
+            job.__built_in__.query_item(query)
 
 
 def test_a_subclass_has_a_name_of_its_own():
@@ -272,12 +280,12 @@ def test_the_wrong_kind_of_model_is_refused(tmp_path):
         tiny.loaded(ClassifyImages, tmp_path)
     (tmp_path / "preprocessor_config.json").unlink()
     with pytest.raises(CannotFinish, match=r"has no preprocessor_config\.json"):
-        EmbedImages(model=str(tmp_path))._prepare()
+        EmbedImages(model=str(tmp_path)).__built_in__.prepare()
 
 
 def test_fastest_keeps_the_vectors(tmp_path):
     model = tiny.save_image_model(tmp_path, "dinov2")
     job = tiny.loaded(EmbedImages, tmp_path, precision="fastest")
-    assert job._advice().startswith("precision=fastest chose")
+    assert job.__built_in__.advice().startswith("precision=fastest chose")
     rows = torch.from_numpy(rows_of(job, [PHOTO]))
     assert torch.cosine_similarity(rows, reference(model, tmp_path, [PHOTO])) > 0.999

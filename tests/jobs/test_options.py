@@ -107,14 +107,14 @@ def test_a_subclass_that_uses_a_name_itself_keeps_its_meaning(model, use, option
     job, plain = load(use, model=model, **options)[0], Embed(model=model)
     item = job.preprocess({"text": "tea"})
     assert [item["tokens"]] == tiny.tokens_of(plain, [seen])
-    assert job._query_item("tea") == plain._query_item("tea")
+    assert job.__built_in__.query_item("tea") == plain.__built_in__.query_item("tea")
     job.load_model("cpu")
     assert job.infer([item])[0].keys() == {"text", "embedding"}
 
 
 def test_texts_and_queries_get_their_own_prefixes_and_the_vector_its_field(model):
     job = tiny.loaded(Embed, model, into="vector", prefix="the ", query_prefix="water ")
-    items = [job.preprocess({"text": "tea"}), job._query_item("tea")]
+    items = [job.preprocess({"text": "tea"}), job.__built_in__.query_item("tea")]
     plain = tiny.tokens_of(Embed(model=model), ["the tea", "water tea"])
     assert [item["tokens"] for item in items] == plain
     stored, query = job.infer(items)
@@ -134,12 +134,12 @@ def test_newer_options_count_only_when_they_are_not_at_their_defaults(use):
 
 def test_a_folder_has_no_revision(model):
     with pytest.raises(UsageError, match="is a folder, so it has no revision 'v2'"):
-        load(model=model, revision="v2")[0]._prepare()
+        load(model=model, revision="v2")[0].__built_in__.prepare()
 
 
 def test_a_query_is_never_split(model):
     text = "tea " * 99
-    item = Embed(model=model, passage_tokens=10)._query_item(text)
+    item = Embed(model=model, passage_tokens=10).__built_in__.query_item(text)
     assert [item["tokens"]] == tiny.tokens_of(Embed(model=model), [text])
 
 
@@ -157,7 +157,7 @@ def test_a_query_is_never_split(model):
 )
 def test_a_bad_value_is_refused_before_any_record(model, options, said):
     with pytest.raises(UsageError, match=said):
-        load(model=model, **options)[0]._prepare()
+        load(model=model, **options)[0].__built_in__.prepare()
 
 
 def test_a_run_stores_passages_as_parts(project, model):

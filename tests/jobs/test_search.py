@@ -24,7 +24,11 @@ class Halves(Embed):
     name = "embed"
 
     def infer(self, items):
-        return {"embedding": self._columns([item["tokens"] for item in items])["embedding"][:, :32]}
+        return {
+            "embedding": self.__built_in__.columns([item["tokens"] for item in items])["embedding"][
+                :, :32
+            ]
+        }
 
 
 class Counts(Embed):
@@ -34,7 +38,7 @@ class Counts(Embed):
     sign: int = 1
 
     def infer(self, items):
-        vectors = self._columns([item["tokens"] for item in items])["embedding"]
+        vectors = self.__built_in__.columns([item["tokens"] for item in items])["embedding"]
         return {"embedding": self.sign * vectors, "odd": [item["fields"]["odd"] for item in items]}
 
 
@@ -196,7 +200,7 @@ def test_a_query_goes_through_a_subclasss_infer_or_provably_need_not(library):
 def test_an_image_finds_its_like(library, home):
     tiny.save_image_model(home, "vit")
     library.model, job = str(home), tiny.loaded(EmbedImages, home)
-    vectors = job._network(
+    vectors = job.__built_in__.network(
         [job.preprocess({"path": each})["pixels"] for each in test_images.PHOTOS]
     )
     library.put([{"_id": n, "embedding": each} for n, each in enumerate(vectors)], EmbedImages)

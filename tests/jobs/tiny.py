@@ -125,7 +125,7 @@ def loaded(kind, folder, device="cpu", **options):
 
 
 def vectors(job, some_texts):
-    return job._network(tokens_of(job, some_texts))
+    return job.__built_in__.network(tokens_of(job, some_texts))
 
 
 def tokens_of(job, some_texts):

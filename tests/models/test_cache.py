@@ -105,27 +105,29 @@ def test_changed_weights_are_exported_again(tmp_path):
 def test_an_export_that_is_wrong_only_on_long_texts_is_not_used(tmp_path, monkeypatch, caplog):
     tiny.save_model(tmp_path)
     forward = export.LibraryNetwork(
-        Embed(model=str(tmp_path))._hub_model, "cpu", export.torch.float32
+        Embed(model=str(tmp_path)).__built_in__.hub_model, "cpu", export.torch.float32
     )
     kind, usual = type(forward.module), type(forward.module).forward
     monkeypatch.setattr(
         kind, "forward", lambda self, ids, mask: usual(self, ids, mask) + int(ids.shape[1] > 150)
     )
-    assert isinstance(tiny.loaded(Embed, tmp_path)._network.choice.network, LibraryNetwork)
+    assert isinstance(
+        tiny.loaded(Embed, tmp_path).__built_in__.network.choice.network, LibraryNetwork
+    )
     assert "as OpenVINO cannot take it: its results are" in caplog.text
 
 
 def test_an_export_that_crashes_leaves_the_model_to_torch(tmp_path, monkeypatch, caplog):
     tiny.save_model(tmp_path)
     job = Embed(model=str(tmp_path))
-    job._prepare()
+    job.__built_in__.prepare()
     with monkeypatch.context() as patch:
         patch.setattr(preparing, "sys", type(sys)("without transformers"))
         preparing.sys.modules = {}
         crash = ["sh", "-c", "kill -SEGV $$"]
         patch.setattr(preparing.processes, "python_command", lambda *_: crash)
         job.load_model("cpu")
-    assert isinstance(job._network.choice.network, LibraryNetwork)
+    assert isinstance(job.__built_in__.network.choice.network, LibraryNetwork)
     assert "ended with status -11" in caplog.text
 
 
@@ -139,7 +141,7 @@ def test_a_cache_that_cannot_be_written_is_done_without(tmp_path, monkeypatch, c
 def test_entries_that_nobody_has_used_for_a_month_are_removed(tmp_path, monkeypatch):
     tiny.save_model(tmp_path)
     monkeypatch.setenv(cache.ROOT_VARIABLE, str(tmp_path / "cache"))
-    model = Embed(model=str(tmp_path))._hub_model
+    model = Embed(model=str(tmp_path)).__built_in__.hub_model
     unused, used = (cache.built(model, name, lambda _: None) for name in ("unused", "used"))
     for entry in unused, used:
         os.utime(entry, (0, 0))

@@ -33,7 +33,9 @@ def test_scores_are_the_pipelines(tmp_path, family, labels, settings):
     ]
     job = tiny.loaded(Classify, tmp_path, keep=[])
     assert results(job) == [scores[0] for scores in expected]
-    assert ("scores=true stores them all" in job._advice()) == ("problem_type" in settings)
+    assert ("scores=true stores them all" in job.__built_in__.advice()) == (
+        "problem_type" in settings
+    )
     job = tiny.loaded(Classify, tmp_path, keep=[], into="tone", scores=True)
     assert results(job) == [{"tone": {**scores[0], "scores": scores}} for scores in expected]
 

@@ -147,9 +147,11 @@ def test_vectors_and_queries_are_the_librarys(tmp_path, caplog, name):
     library, job = SentenceTransformer(str(tmp_path), device="cpu"), tiny.loaded(Embed, tmp_path)
     assert np.abs(tiny.vectors(job, TEXTS) - library.encode(TEXTS, batch_size=1)).max() < 2e-5
     prompt = library.prompts.get(library.default_prompt_name)
-    query = job._network([job._query_item(TEXTS[1])["tokens"]])
+    query = job.__built_in__.network([job.__built_in__.query_item(TEXTS[1])["tokens"]])
     assert np.abs(query - library.encode_query(TEXTS[1], prompt=prompt)).max() < 2e-5
-    assert isinstance(job._network.choice.network, CompiledNetwork) == (name in ON_THE_RUNTIME)
+    assert isinstance(job.__built_in__.network.choice.network, CompiledNetwork) == (
+        name in ON_THE_RUNTIME
+    )
     assert "more slowly" not in caplog.text
 
 
@@ -159,7 +161,9 @@ def test_vectors_and_queries_are_the_librarys(tmp_path, caplog, name):
 def test_real_models_give_the_librarys_vectors(name):
     texts = ["Größe, café, 東京 and 🙂", "", "Far longer than the model can read. " * 99]
     job = tiny.loaded(Embed, name)
-    expected = SentenceTransformer(str(job._hub_model.folder), device="cpu").encode(texts)
+    expected = SentenceTransformer(str(job.__built_in__.hub_model.folder), device="cpu").encode(
+        texts
+    )
     assert np.abs(tiny.vectors(job, texts) - expected).max() < 1e-5
 
 
@@ -177,12 +181,20 @@ def test_a_models_own_prompts(tmp_path):
 
     def seen(**options):
         job = Embed(model=str(tmp_path), **options)
-        return [job.preprocess({"text": "boils"})["tokens"], job._query_item("boils")["tokens"]]
+        return [
+            job.preprocess({"text": "boils"})["tokens"],
+            job.__built_in__.query_item("boils")["tokens"],
+        ]
 
     assert seen() == tiny.tokens_of(bare, ["the boils", "water boils"])
     assert seen(prefix="a ", query_prefix="") == tiny.tokens_of(bare, ["a boils", "boils"])
-    assert "--option 'prefix=tea ' may improve" in tiny.loaded(Embed, tmp_path)._advice()
-    assert "prompt for documents" not in tiny.loaded(Embed, tmp_path, prefix="tea ")._advice()
+    assert (
+        "--option 'prefix=tea ' may improve" in tiny.loaded(Embed, tmp_path).__built_in__.advice()
+    )
+    assert (
+        "prompt for documents"
+        not in tiny.loaded(Embed, tmp_path, prefix="tea ").__built_in__.advice()
+    )
     salts = [test_options.load(model=str(tmp_path), **each)[1] for each in ({}, {"prefix": ""})]
     assert salts[0] != salts[1]
 
@@ -230,7 +242,7 @@ REFUSED = {
 def test_a_model_of_another_kind_is_refused_by_name(tmp_path, capsys, said):
     REFUSED[said](tmp_path)
     with pytest.raises(CannotFinish, match=said) as refusal:
-        Embed(model=str(tmp_path))._prepare()
+        Embed(model=str(tmp_path)).__built_in__.prepare()
     assert str(tmp_path) in str(refusal.value)
     assert "trust_remote_code" not in str(refusal.value) and "[y/N]" not in capsys.readouterr().out
 

@@ -120,7 +120,7 @@ def setup(folder, family):
 
 def on_graphs(job, checkpoint):
     plain = Encoder(checkpoint, POOLING, "cpu", torch.float32)
-    model = copy.copy(job._hub_model)
+    model = copy.copy(job.__built_in__.hub_model)
     model.card = replace(model.card, most_tokens=50)
     return plain, choice.on_graphs(plain, torch.float32, model)
 
@@ -131,8 +131,8 @@ def test_our_encoder_gives_the_references_rows(tmp_path, family, kind):
     tiny.save_model(tmp_path, family, labels=3)
     job = kind(model=str(tmp_path))
     batch = tiny.tokens_of(job, [*tiny.texts(30), "", "tea " * 500])
-    expected = LibraryNetwork(job._hub_model, "cpu", torch.float32).one_by_one(batch)
-    rows = own_encoder(job._hub_model, "cpu", torch.float32)(batch).numpy()
+    expected = LibraryNetwork(job.__built_in__.hub_model, "cpu", torch.float32).one_by_one(batch)
+    rows = own_encoder(job.__built_in__.hub_model, "cpu", torch.float32)(batch).numpy()
     assert abs(rows - expected).max() < 1e-5
 
 
@@ -147,8 +147,11 @@ def test_replays_give_the_plain_paths_rows_and_take_turns(tmp_path, turns, kerne
     job, checkpoint = setup(tmp_path, family)
     plain, network = on_graphs(job, checkpoint)
     assert isinstance(network, graphs.Graphs)
-    batches = [job._tokens_of_texts(tiny.texts(count, 48)) for count in (1, 5, 40)]
-    batches += [job._tokens_of_texts([""] * 70), job._tokens_of_texts(["tea " * 99, "tea"])]
+    batches = [job.__built_in__.tokens_of(tiny.texts(count, 48)) for count in (1, 5, 40)]
+    batches += [
+        job.__built_in__.tokens_of([""] * 70),
+        job.__built_in__.tokens_of(["tea " * 99, "tea"]),
+    ]
     with ThreadPoolExecutor(3) as threads:
         results = list(threads.map(network, batches))
     for batch, rows in zip(batches, results, strict=True):
@@ -160,7 +163,7 @@ def test_replays_give_the_plain_paths_rows_and_take_turns(tmp_path, turns, kerne
 def test_a_large_batch_of_mixed_lengths_leaves_few_rows_over(tmp_path, turns, kernel):
     job, checkpoint = setup(tmp_path, "bert")
     _, network = on_graphs(job, checkpoint)
-    batch = job._tokens_of_texts(tiny.texts(500, 48))
+    batch = job.__built_in__.tokens_of(tiny.texts(500, 48))
     cut = pieces(batch, network._shape_for, torch.device("cpu"))
     assert sum(piece.shape.rows for piece in cut) < 1.1 * sum(map(len, batch)) / 4
 
@@ -181,7 +184,7 @@ def test_a_card_without_the_kernel_runs_the_plain_path(tmp_path, turns, caplog):
 def test_running_out_of_memory_leaves_the_graphs_usable(tmp_path, turns, kernel, monkeypatch):
     job, checkpoint = setup(tmp_path, "bert")
     plain, network = on_graphs(job, checkpoint)
-    batch = job._tokens_of_texts(tiny.texts(9, 48))
+    batch = job.__built_in__.tokens_of(tiny.texts(9, 48))
     turns.clear()
     with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
         patch.setattr(
@@ -196,7 +199,7 @@ def test_running_out_of_memory_leaves_the_graphs_usable(tmp_path, turns, kernel,
 def test_on_fake_cuda_tensors_nothing_mixes_devices_or_waits(tmp_path, turns, monkeypatch, family):
     """A fake tensor has no values, so reading one on the host raises."""
     job, checkpoint = setup(tmp_path, family)
-    batch = job._tokens_of_texts(tiny.texts(20, 14))
+    batch = job.__built_in__.tokens_of(tiny.texts(20, 14))
     monkeypatch.setattr(Recording, "replay", lambda _: None)
     with FakeTensorMode(allow_non_fake_inputs=True), WithoutDriver():
         finish = POOLING

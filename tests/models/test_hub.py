@@ -12,14 +12,14 @@ from pipeline.jobs.embed import Embed
 FIND = """
     from pipeline.jobs.embed import Embed
 
-    print(Embed(revision={revision!r})._hub_model.folder)
+    print(Embed(revision={revision!r}).__built_in__.hub_model.folder)
 """
 
 
 @pytest.fixture
 def snapshot(project):
     """The default model, as if a program that reads only some of its files had cached it."""
-    whole = Embed()._hub_model.folder
+    whole = Embed().__built_in__.hub_model.folder
     repository = project.folder / "hub" / whole.parent.parent.name
     shutil.copytree(whole.parent.parent / "refs", repository / "refs")
     shutil.copytree(whole, copy := repository / "snapshots" / whole.name, copy_function=_link)

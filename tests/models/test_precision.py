@@ -47,8 +47,8 @@ def gpu(monkeypatch):
     def load(kind, folder, precision="auto", has_bfloat16=True):
         monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: has_bfloat16)
         job = kind(model=str(folder))
-        chosen = gpu_choice.choose_on_gpu(job._hub_model, "cpu", precision)
-        job._network = loading.FiniteNetwork(chosen)
+        chosen = gpu_choice.choose_on_gpu(job.__built_in__.hub_model, "cpu", precision)
+        job.__built_in__.network = loading.FiniteNetwork(chosen)
         return job
 
     return load
@@ -60,7 +60,7 @@ def test_a_row_that_overflows_is_computed_again(
     overflowing, gpu, caplog, kind, has_bfloat16, wider
 ):
     job = gpu(kind, overflowing, "float16", has_bfloat16)
-    halves = job._network.choice.network(tiny.tokens_of(job, TEXTS))
+    halves = job.__built_in__.network.choice.network(tiny.tokens_of(job, TEXTS))
     assert np.isfinite(halves).all(axis=1).tolist() == [True, False, True, True]
     rows = tiny.vectors(job, TEXTS)
     assert cosines(rows, tiny.vectors(tiny.loaded(kind, overflowing), TEXTS)).min() > 0.99
@@ -70,7 +70,7 @@ def test_a_row_that_overflows_is_computed_again(
 
 def test_auto_avoids_float16_where_it_would_break(bert, overflowing, gpu, tmp_path):
     def chosen(*arguments, **more):
-        return gpu(Embed, *arguments, **more)._network.choice
+        return gpu(Embed, *arguments, **more).__built_in__.network.choice
 
     tiny.save_model(tmp_path, "qwen3").bfloat16().save_pretrained(tmp_path)
     assert chosen(bert).arithmetic == "float16"
@@ -115,12 +115,12 @@ def test_a_row_that_is_never_finite_fails_alone_and_is_not_stored(project):
 def test_fastest_chooses_by_the_hardware_and_says_so(bert, monkeypatch, cpu, chosen):
     monkeypatch.setattr(choice, "cpu_features", lambda: cpu)
     exact, fastest = tiny.loaded(Embed, bert), tiny.loaded(Embed, bert, precision="fastest")
-    assert fastest._advice() == f"precision=fastest chose {chosen}."
+    assert fastest.__built_in__.advice() == f"precision=fastest chose {chosen}."
     rows, expected = tiny.vectors(fastest, TEXTS), tiny.vectors(exact, TEXTS)
     assert cosines(rows, expected).min() > 0.999
     assert np.array_equal(rows, expected) == (chosen == "float32")
-    assert ("precision=fastest" in exact._advice()) == bool(cpu)
-    assert tiny.loaded(Embed, bert, precision="float32")._advice() == ""
+    assert ("precision=fastest" in exact.__built_in__.advice()) == bool(cpu)
+    assert tiny.loaded(Embed, bert, precision="float32").__built_in__.advice() == ""
 
 
 @needs_bfloat16
@@ -130,7 +130,10 @@ def test_fastest_rounds_a_classifier_only_if_its_scores_hold(tmp_path, sharpness
     model.classifier.weight.data *= sharpness
     model.classifier.bias.data[0] += 2 * sharpness  # Every probe gets a sure label.
     model.save_pretrained(tmp_path)
-    assert f"chose {chosen}." in tiny.loaded(Classify, tmp_path, precision="fastest")._advice()
+    assert (
+        f"chose {chosen}."
+        in tiny.loaded(Classify, tmp_path, precision="fastest").__built_in__.advice()
+    )
 
 
 @pytest.mark.parametrize("form", [int8.quickest(), int8.CALIBRATED], ids=["here", "on AVX2"])
@@ -138,7 +141,7 @@ def test_int8_stays_close_on_texts_that_it_was_not_checked_on(monkeypatch, form)
     monkeypatch.setattr(int8, "quickest", lambda: form)
     texts = [" ".join(text.split()[: 1 + n]) for n, text in enumerate(real_texts(60))]
     exact, rounded = (tiny.loaded(Embed, Embed.model, precision=x) for x in ("auto", "int8"))
-    assert "precision=int8 had a mean cosine of 0.99" in rounded._advice()
+    assert "precision=int8 had a mean cosine of 0.99" in rounded.__built_in__.advice()
     rows = tiny.vectors(rounded, texts)
     found = cosines(rows, tiny.vectors(exact, texts))
     assert 0.99 < found.mean() < 0.9999 and found.min() > 0.98
@@ -148,7 +151,10 @@ def test_int8_gives_way_where_it_breaks_the_model(tmp_path, monkeypatch, caplog)
     tiny.save_model(tmp_path)
     rounded = int8._rounded
     monkeypatch.setattr(int8, "_rounded", lambda weights, most: rounded(-9 * weights, most))
-    assert tiny.loaded(Embed, tmp_path, precision="int8")._network.choice.arithmetic == "float32"
+    assert (
+        tiny.loaded(Embed, tmp_path, precision="int8").__built_in__.network.choice.arithmetic
+        == "float32"
+    )
     assert "The model runs in float32. On its probes" in caplog.text
 
 

@@ -68,7 +68,9 @@ def minilm():
 @given(texts=TEXTS)
 def test_so_it_does_with_the_default_models_vocabulary(minilm, texts):
     assert_cached_and_equal(
-        minilm._text_inputs._tokenize, minilm._hub_model.tokenizer, [*texts, texts[0] * 100]
+        minilm.__built_in__.text_inputs._tokenize,
+        minilm.__built_in__.hub_model.tokenizer,
+        [*texts, texts[0] * 100],
     )
 
 

@@ -58,3 +58,26 @@ def test_what_cannot_be_stacked_is_named(values, pad, words):
         stacked(values, pad=pad)
     with pytest.raises(KeyError, match="Did you mean 'pixels'"):
         pipeline.stack([{"pixels": 1}], "pixel")
+
+
+@pytest.mark.parametrize("device", [None, "cpu"])
+@pytest.mark.parametrize(
+    ("rows", "pad", "expected"),
+    [
+        ([[1, 2], [0.75]], 0, [[1, 2], [0.75, 0]]),
+        ([[1, 2], [3]], 0.5, [[1, 2], [3, 0.5]]),
+        ([[1, 2], [3]], np.float32(0.5), [[1, 2], [3, 0.5]]),
+        ([[], [16777217]], 0, [[0], [16777217]]),
+        ([[True, False], [True]], -1, [[1, 0], [1, -1]]),
+    ],
+)
+def test_tensors_and_the_pad_get_a_type_that_holds_them_all(rows, pad, expected, device):
+    import torch
+
+    assert stacked(list(map(torch.tensor, rows)), pad=pad, device=device).tolist() == expected
+
+
+def test_a_text_is_padded_whole_and_never_mixed_with_numbers():
+    assert stacked([["a", "b"], ["c"]], pad="[PAD]").tolist() == [["a", "b"], ["c", "[PAD]"]]
+    with pytest.raises(ValueError, match="Cannot pad"):
+        stacked([[1, 2], [3]], pad="[PAD]")

@@ -20,7 +20,7 @@ from tests.support.project import ROOT
 
 TOKEN = "hunter2"
 VARIED = """
-    import ctypes
+    import ctypes, json
     import numpy as np
 
     class Results(Job):
@@ -40,6 +40,8 @@ VARIED = """
                     ctypes.string_at(0)
                 if "hangs" in item:
                     time.sleep(1000)
+                if "dollars" in item:
+                    item["dollars"] = json.loads(item["dollars"])
                 if "odd" in item:
                     item["odd"] = object()
             return [{**item, "vector": np.full(2, 0.5, "f4")} for item in items]
@@ -102,6 +104,8 @@ def test_a_call_gives_what_map_would_and_stores_nothing(service, project):
     rich = {"at": dt.datetime(2020, 1, 2), "id": bson.ObjectId(), "raw": b"\0", "big": float("inf")}
     with pipeline.connect(state_dir=project.state) as caller:
         assert caller.call(rich) == {**rich, "known": 1, "vector": [0.5, 0.5]}
+        dollars = {"a": {"$date": "soon"}, "b": [{"$numberLong": "5"}], "c": '"\\u0024'}
+        assert caller.call({"dollars": json.dumps(dollars)})["dollars"] == dollars
         dropped, parts = caller.map([{"drop": 1}, {"parts": 2}])
         assert (dropped, [each["n"] for each in parts]) == (None, [0, 1])
         many = [{"n": n, "text": "x" * 1000} for n in range(700)]
@@ -202,7 +206,7 @@ def test_a_full_queue_refuses_and_a_caller_who_leaves_frees_its_place(service, p
     service.wait_at_gate("go")
     leaver = tcp.send([{"id": "left"}] * 5000)
     wait_until_waiting(service, 5001)
-    refused = tcp.ask([{"id": 0}])
+    refused = tcp.ask([{"id": 0}] * 100)
     assert (refused.status, refused.headers["Retry-After"]) == (429, "1")
     leaver.close()
     service.daemon.wait_until(lambda: service.status()["calls"]["waiting"] < 200)

@@ -21,20 +21,11 @@ JOB = """
             os.kill(os.getpid(), signal.SIGKILL)
         return rows * 2
 
-    rare = None
-
     def f2(a):
-        global rare
-        found = find([a["id"]])[0]
-        if a["id"] == 400:
-            rare = a
-        return found // (a["id"] != 60)
+        return find([a["id"]])[0] // (a["id"] != 60)
 
     def f3(a, b):
-        global rare
         a["id"] += 1
-        if a["id"] == 301:
-            rare = a
         return {"value": int(predict(np.array([a["id"] - 1]))[0]) + b}
 
     job = Job.from_functions(lookup=f2, infer=f3, key="id", collection="results")
@@ -105,8 +96,7 @@ def test_try_says_whether_calls_were_joined(project):
     project.records(5)
     said = project.cli("try", "input.jsonl").stderr
     assert "In lookup, calls were not joined: <lambda> changes or holds seen" in said
-    assert "In infer, 5 calls to scaled were joined into 1." in said
-    assert "infer gave other results with its calls joined" in said
+    assert "In infer, 5 calls to scaled were not joined: it gives a record other rows" in said
 
 
 def test_the_verdict_points_to_batched_until_it_is_used(project):

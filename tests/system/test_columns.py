@@ -107,3 +107,32 @@ def test_tensors_in_columns_reach_the_store_and_a_caller(project, engine):
 def test_a_dict_that_is_not_columns_is_named(returned, words):
     with pytest.raises(BadRecord, match=words):
         checked_columns(returned, 2)
+
+
+def test_a_reused_tensor_is_copied_even_if_torch_is_imported_by_the_first_call(project):
+    project.job("""
+        import functools
+
+        class Results(Job):
+            key = "id"
+
+            @functools.cached_property
+            def out(self):
+                import torch
+                return torch.zeros(10)
+
+            def infer(self, items):
+                for at, item in enumerate(items):
+                    self.out[at] = item["id"]
+                return {"y": self.out[: len(items)]}
+    """)
+    project.records(300)
+    project.run("--set", "device.batch_size=10")
+    assert project.stored() == [{"_id": n, "y": n} for n in range(300)]
+
+
+def test_a_data_frame_is_no_column():
+    import pandas
+
+    with pytest.raises(BadRecord, match="'y' holds a DataFrame"):
+        checked_columns({"y": pandas.DataFrame({"a": [1]})}, 1)

@@ -1,5 +1,6 @@
 """The `with` blocks that a call is made in. While a record waits, others would run inside them."""
 
+import asyncio
 import contextlib
 import dis
 import sys
@@ -8,7 +9,9 @@ from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
 
-# torch's are carried by `Modes`; the last two are what its decorators enter.
+from pipeline.definition.batched.changes import is_named_load, start_of
+
+# torch's blocks are carried by `Modes`. The last two names are what its decorators enter.
 _HARMLESS = {
     *("nullcontext", "open", "suppress"),
     *("autocast", "inference_mode", "no_grad", "set_grad_enabled"),
@@ -58,6 +61,14 @@ def under(wanted: Modes) -> Iterator[None]:
         apply(before)
 
 
+def running_loop() -> object:
+    """A thread can run only one event loop, so no record may wait inside a loop of its own."""
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        return None
+
+
 def unknown_block(frame: FrameType | None, outermost: CodeType | None = None) -> str:
     """Where the innermost block is that may not be left open, or ""."""
     while frame is not None and frame.f_code is not outermost:
@@ -81,15 +92,15 @@ def _unknown_block(code: CodeType, offset: int) -> str:
         if offset in exits:
             body = min(each.start for each in entries if each.target == offset)
             before = [each for each in steps if each.offset < body]
-            manager = before[-2].positions  # Its last step, which spans it, and then it is entered.
-            names = [each.argval for each in before if _starts_in(each.positions, manager)]
-            if not any(type(name) is str and name in _HARMLESS for name in names):
-                return f"{Path(code.co_filename).name} line {manager.lineno}"
+            if _name_of_manager(before) not in _HARMLESS:
+                return f"{Path(code.co_filename).name} line {before[-2].positions.lineno}"
     return ""
 
 
-def _starts_in(step: Any, span: Any) -> bool:
-    if None in (*step, *span):
-        return False
-    start = step.lineno, step.col_offset
-    return bool((span.lineno, span.col_offset) <= start < (span.end_lineno, span.end_col_offset))
+def _name_of_manager(steps: list[Any]) -> str:
+    """The last name in `a.b` or `a.b(...)`. The last of the steps enters the block."""
+    if steps[-1].is_jump_target:  # The expression chooses among several, as `a if b else c` does.
+        return ""
+    start = start_of(steps[-2])
+    loads = [each for each in steps[:-1] if start_of(each) == start and is_named_load(each)]
+    return str(loads[-1].argval) if loads else ""

@@ -1,5 +1,6 @@
 """Joins calls' arguments along the first axis, and gives each call its rows of the result."""
 
+import contextlib
 import copy
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -7,6 +8,9 @@ from itertools import accumulate, chain, pairwise
 from typing import Any
 
 import numpy as np
+import xxhash
+
+from pipeline.definition.shipping import dump_items
 
 _LEAVES = {str, int, float, bool, bytes, type(None)}
 
@@ -26,14 +30,38 @@ def layout(value: Any, columns: list[Any]) -> object:
         return kind, *[layout(inner, columns) for inner in value]
     if _is_column(value):
         columns.append(value)
-        if kind is list:  # A float among integers would make an array of them all floats.
-            return kind, type(value[0]) if value else None
+        if kind is list:
+            return _types_in(value)
         return kind, value.dtype, tuple(value.shape)[1:], getattr(value, "device", None)
     if kind is dict or (isinstance(value, Mapping) and _can_rebuild(value)):
         return kind, *[(name, layout(inner, columns)) for name, inner in value.items()]
     if isinstance(value, tuple) and hasattr(value, "_make"):
         return kind, layout(tuple(value), columns)
     return as_key(value)
+
+
+def _types_in(value: Any) -> object:
+    """One caller's floats would turn another's integers into floats, once they share an array."""
+    if type(value) is list or type(value) is tuple:
+        kinds = frozenset(map(type, value))
+        return kinds if kinds <= _LEAVES else frozenset(map(_types_in, value))
+    if type(value) is dict:
+        return tuple((name, _types_in(inner)) for name, inner in value.items())
+    return type(value), getattr(value, "dtype", None)
+
+
+def digest(arguments: Any) -> object:
+    """A value that changes when a function edits these arguments."""
+    columns: list[Any] = []
+    shape, content = layout(arguments, columns), xxhash.xxh3_64()
+
+    def take_array(buffer: Any) -> bool:
+        content.update(buffer.raw())
+        return False  # So the pickle holds no copy of it.
+
+    with contextlib.suppress(Exception):  # What cannot be pickled is compared by its layout alone.
+        content.update(dump_items(columns, take_array))
+    return shape, content.digest()
 
 
 def as_key(value: Any) -> object:
@@ -86,14 +114,14 @@ def shared_out(result: Any, sizes: list[int]) -> Sequence[Any]:
 
 
 def _shares(value: Any, sizes: list[int], where: str) -> Sequence[Any]:
-    total = sum(sizes)
+    total, place = sum(sizes), f" in {where}" if where else ""
     if value is None or isinstance(value, str):
         return [value] * len(sizes)
     if isinstance(value, Mapping | tuple) or _is_list_of_outputs(value, sizes):
         named = value.items() if isinstance(value, Mapping) else enumerate(value)
+        _check_container(value, place)
         inner = [_shares(each, sizes, f"{where}[{name!r}]") for name, each in named]
         return [_like(value, [each[at] for each in inner]) for at in range(len(sizes))]
-    place = f" in {where}" if where else ""
     if not (isinstance(value, list) or _is_array(value)):
         raise NoRows(f"{_described(value)}{place}, which has no rows")
     if len(value) != total:
@@ -109,6 +137,19 @@ def _shares(value: Any, sizes: list[int], where: str) -> Sequence[Any]:
         return [value[start:stop].clone() for start, stop in bounds]
     value = value.copy()
     return [value[start:stop] for start, stop in bounds]
+
+
+def _check_container(container: Any, place: str) -> None:
+    members = list(container.values() if isinstance(container, Mapping) else container)
+    if all(each is None or isinstance(each, str) for each in members):
+        # Its texts may be one for each row, and must not all go to every caller.
+        raise NoRows(f"{_described(container)}{place} that holds no list or array")
+    if isinstance(container, Mapping) and not _can_rebuild(container):
+        raise NoRows(f"{_described(container)}{place}, which cannot be taken apart")
+    for name, attribute in getattr(container, "__dict__", {}).items():
+        is_its_content = isinstance(attribute, dict) and list(attribute) == list(container)
+        if not (attribute is None or is_its_content or any(attribute is x for x in members)):
+            raise NoRows(f"{_described(container)}{place}, whose attribute {name} has no rows")
 
 
 def _is_list_of_outputs(value: Any, sizes: list[int]) -> bool:

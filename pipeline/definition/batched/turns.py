@@ -1,24 +1,32 @@
-"""Runs a batch's records in turns. Each is a greenlet, which waits in its call for the others.
-
-The outcome is always one that a plain loop could give. A record that changes something shared
-stops waiting and runs on alone, and those that were waiting, which changed nothing, start again.
-"""
+"""Runs a batch's records in turns. Each is a greenlet, which waits in its call for the others."""
 
 import contextlib
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import copy_context
-from typing import Any, cast
+from types import FrameType
+from typing import Any, Protocol
 
 from greenlet import GreenletExit, getcurrent, greenlet
 
+from pipeline.core.errors import NOT_RUN, BadRecord, Blame, Surroundings
 from pipeline.definition.batched import blocks
-from pipeline.definition.batched.calls import Call, answer
-from pipeline.definition.batched.joiner import AGAIN, Joiner, Unfinished
-from pipeline.definition.batched.shared import Watch
+from pipeline.definition.batched.calls import NO_ANSWER, BatchedCall
+from pipeline.definition.batched.joining import JoinedFunction
+from pipeline.definition.batched.watch import Watch
 from pipeline.definition.batched.wrapper import Batched, this_thread
 from pipeline.definition.snapshots import snapshot
+
+
+class CallKeeper(Protocol):
+    surroundings: Surroundings
+
+    def function_of(self, call: BatchedCall) -> JoinedFunction: ...
+
+    def may_wait(self, call: BatchedCall, caller: FrameType) -> bool: ...
+
+    def make_alone(self, call: BatchedCall) -> Any: ...
 
 
 def _serve(task: list[Any]) -> None:
@@ -29,33 +37,43 @@ def _serve(task: list[Any]) -> None:
         except GreenletExit:
             return
         except BaseException as error:
-            outcome = [Unfinished(error)]
+            outcome = [error]
         task = getcurrent().parent.switch(outcome)  # type: ignore[union-attr]
 
 
 class Turns:
-    def __init__(self, joiner: Joiner, watch: Watch, idle: list[greenlet]) -> None:
-        self._joiner, self._watch, self._idle = joiner, watch, idle
+    """Once something shared has changed, no further record starts and none waits again."""
+
+    def __init__(self, keeper: CallKeeper, watch: Watch, idle: list[greenlet]) -> None:
+        self._keeper, self._watch, self._idle = keeper, watch, idle
+        self._readings = watch.readings
         self._running: greenlet | None = None
         self._modes = blocks.modes()
-        self._waiting: list[tuple[int, greenlet, Call]] = []
-        self._under_way: set[greenlet] = set()
+        self._waiting: list[tuple[int, greenlet, BatchedCall]] = []
+        self._under_way: dict[greenlet, int] = {}
         self._results: list[Any] = []
-        self.conflict = ""  # The name of what changed.
+        self._disturbed: list[int] = []
+        self.changed = self.overwritten = ""  # The names of shared values.
 
     def run(self, function: Callable[..., Any], arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
-        self._results = [AGAIN] * len(arguments)
+        """For each record its result, what it raised, or NOT_RUN."""
+        self._results = [NOT_RUN] * len(arguments)
         outer, this_thread.take_call = this_thread.take_call, self._take_call
         try:
             self._start(function, arguments)
-            while self._waiting and not self.conflict:
+            while self._waiting:
                 self._resume()
         finally:
             this_thread.take_call, self._running = None, None
-            for record in self._under_way:
+            for record in self._under_way:  # There are some only after an error that ends the run.
                 with contextlib.suppress(Exception):
                     record.throw()
             this_thread.take_call = outer
+        for at in self._disturbed:
+            self._results[at] = BadRecord(
+                f"Another record overwrote {self.overwritten} while this one waited in a batched "
+                "call, so its result may be wrong. Keep that in a local variable, and run it again."
+            )
         return self._results
 
     def _start(self, function: Callable[..., Any], arguments: Sequence[tuple[Any, ...]]) -> None:
@@ -63,64 +81,61 @@ class Turns:
         for at, each in enumerate(arguments):
             record = idle.pop() if idle else greenlet(_serve)
             record.parent, record.gr_context = me, copy_context()
-            self._under_way.add(record)
+            self._under_way[record] = at
             self._give_turn(at, record, [function, each])
-            if self.conflict or (at == 0 and self._spoiled([at])):
+            if at == 0:  # What every record changes shows now, before any other has started.
+                self.changed = self.changed or self._readings.changed()
+            if self.changed:
                 return
-        self._spoiled(range(len(arguments)))
+        self._look_thoroughly(range(len(arguments)))
 
     def _resume(self) -> None:
         waiting, self._waiting = self._waiting, []
-        alike: dict[object, list[Call]] = defaultdict(list)
+        alike: dict[object, list[BatchedCall]] = defaultdict(list)
         for _, _, call in waiting:
             alike[call.key].append(call)
         for calls in alike.values():
-            tally = self._joiner.tally_of(calls[0])
-            tally.asked += len(calls)
-            answer(calls, tally, self._joiner.is_shared)
-            if tally.changes_arguments:  # It changed copies, which its callers would not see.
-                self.conflict = f"the arguments of {tally.name}"
-                return
-        # The function may have left something for its caller, as a forward hook does.
-        self.conflict = self._watch.changed(thoroughly=False)
+            self._keeper.function_of(calls[0]).answer(calls)
+        # In a loop too, the function or another thread may change things during a call.
+        self.changed = self.changed or self._readings.changed_at_a_glance()
         for at, record, _ in waiting:
-            if self.conflict:
-                break
             self._give_turn(at, record, None)
-        self._spoiled([at for at, _, _ in waiting])
+        self._look_thoroughly([at for at, _, _ in waiting])
 
     def _give_turn(self, at: int, record: greenlet, task: list[Any] | None) -> None:
-        self._running = record
+        was_calm, self._running = not self.changed, record
         outcome = record.switch(task)
         self._running = None
-        if type(outcome) is Call:
+        if type(outcome) is BatchedCall:
             self._waiting.append((at, record, outcome))
             return
-        self._under_way.remove(record)
+        del self._under_way[record]
         self._idle.append(record)
         self._results[at] = result = outcome.pop()
-        if type(result) is Unfinished and self._joiner.is_shared(
-            error := cast(BaseException, result.error)
+        if isinstance(result, BaseException) and (
+            self._keeper.surroundings.blame(result) is Blame.FATAL
         ):
-            raise error
-        self.conflict = self.conflict or self._watch.changed(thoroughly=False)
+            raise result
+        if was_calm and (name := self.changed or self._readings.changed_at_a_glance()):
+            self._note_change(name, self._under_way.values())
 
-    def _spoiled(self, positions: Sequence[int]) -> bool:
-        """The slow check cannot tell who made a change, so it voids all who had a turn."""
-        if self.conflict or not (name := self._watch.changed()):
-            return False
-        self.conflict = name
-        for at in positions:
-            self._results[at] = AGAIN
-        return True
+    def _look_thoroughly(self, positions: Sequence[int]) -> None:
+        """This cannot tell who made a change, so it may have disturbed any who had a turn."""
+        if not self.changed and (name := self._readings.changed()):
+            self._note_change(name, positions if len(positions) > 1 else ())
+
+    def _note_change(self, name: str, others: Iterable[int]) -> None:
+        self.changed, self.overwritten = name, self._readings.overwritten()
+        if self.overwritten:
+            self._disturbed = list(others)
 
     def _take_call(self, to: Batched, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if getcurrent() is not self._running:  # One batched function calls another.
             return to.__wrapped__(*args, **kwargs)
-        call = Call(to, args, kwargs)
-        self.conflict = self.conflict or self._watch.changed(thoroughly=False)
-        if self.conflict or not self._joiner.may_wait(call, sys._getframe(2)):
-            return self._joiner.make_alone(call)
+        call = BatchedCall(to, args, kwargs)
+        self.changed = self.changed or self._readings.changed_at_a_glance()
+        if not self._keeper.may_wait(call, sys._getframe(2)) or self.changed:
+            return self._keeper.make_alone(call)
         call.set_aside(self._watch.private_variables)
         driver: Any = getcurrent().parent
         if call.modes == self._modes:
@@ -130,4 +145,4 @@ class Turns:
                 driver.switch(call)
         if call.error is not None:
             raise call.error
-        return call.result
+        return self._keeper.make_alone(call) if call.result is NO_ANSWER else call.result

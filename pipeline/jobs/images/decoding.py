@@ -1,6 +1,7 @@
 """From a file or its bytes to an upright RGB image."""
 
 import io
+import re
 import warnings
 from pathlib import Path
 
@@ -37,7 +38,9 @@ def decoded(source: Path | bytes) -> Image.Image:
             f"{name} is damaged, or in none of these formats: {', '.join(_FORMATS)}."
         ) from None
     except (OSError, SyntaxError, ValueError) as error:
-        raise BadRecord(f"{name} cannot be read whole: {describe(error)}") from None
+        # Pillow may quote the file's bytes, and the file may be no image but someone's secret.
+        cause = re.sub(r"""b(['"]).*\1""", "its content", describe(error))
+        raise BadRecord(f"{name} cannot be read whole: {cause}") from None
 
 
 def leave_size_warnings_to_us() -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import itertools
+import math
 import os
 import socket
 import time
@@ -12,15 +13,17 @@ from typing import Any, Self
 from urllib.parse import urlsplit
 
 from pipeline.core.config import Flags, load_settings
-from pipeline.core.errors import BadRecord, CannotFinish, RecordError, UsageError
+from pipeline.core.errors import BadRecord, NoAnswer, RecordError, UsageError
+from pipeline.core.settings import Settings
 from pipeline.inputs.records import Broken, parse
-from pipeline.mongo.extended_json import json_bytes
+from pipeline.mongo.extended_json import DOLLAR, ESCAPED_DOLLAR, json_bytes
 from pipeline.service.calls.messages import SOCKET
 from pipeline.state.folder import short_path
 
 _RECORDS_A_CALL = 256
 _BUSY_SECONDS = 30  # For which a service that is full, or still loading, is asked again.
 _CONNECT_SECONDS = 10
+_NEW_CONNECTIONS = 3  # On which a call is sent, if each is closed without an answer.
 
 Answer = dict[str, Any]  # It holds `result` or `error`.
 
@@ -31,21 +34,34 @@ def connect(
     state_dir: str | os.PathLike[str] | None = None,
     url: str | None = None,
     token: str | None = None,
+    timeout: float | None = None,
 ) -> "Service":
-    """The service of a state folder, or the one at `url`. Threads and forks may share it."""
+    """The service of a state folder, or the one at `url`. Threads and forks may share it.
+
+    A call that has no answer within `timeout` seconds raises `CannotFinish`.
+    """
+    if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
+        raise UsageError(f"timeout must be a number of seconds above 0, not {timeout!r}.")
     if url and token:
-        return Service(url, token)
-    settings = load_settings(Flags(config=config, state_dir=state_dir))
-    return Service(url or Path(settings.state_dir, SOCKET), token or settings.daemon.token)
+        return Service(url, token, timeout)
+    return service_of(load_settings(Flags(config=config, state_dir=state_dir)), url, token, timeout)
+
+
+def service_of(
+    settings: Settings, url: str | None, token: str | None = None, timeout: float | None = None
+) -> "Service":
+    place = url or Path(settings.state_dir, SOCKET)
+    return Service(place, token or settings.daemon.token, timeout)
 
 
 class _Local(http.client.HTTPConnection):
-    def __init__(self, path: Path) -> None:
-        super().__init__("localhost")
+    def __init__(self, path: Path, timeout: float) -> None:
+        super().__init__("localhost", timeout=timeout)
         self._path = path
 
     def connect(self) -> None:
         self.sock = socket.socket(socket.AF_UNIX)
+        self.sock.settimeout(self.timeout)
         with short_path(self._path) as name:
             self.sock.connect(name)
 
@@ -53,8 +69,8 @@ class _Local(http.client.HTTPConnection):
 class Service:
     """A call stores nothing, so one that meets a closed connection is simply sent again."""
 
-    def __init__(self, place: str | Path, token: str | None) -> None:
-        self._place, self._route = place, "/v1/call"
+    def __init__(self, place: str | Path, token: str | None, timeout: float | None = None) -> None:
+        self._place, self._prefix, self._timeout = place, "", timeout or math.inf
         self._headers = {"Content-Type": "application/json"}
         self._idle: dict[int, list[http.client.HTTPConnection]] = {}  # By process.
         if isinstance(place, str):
@@ -63,7 +79,7 @@ class Service:
                 raise UsageError("url must be like http://HOST:PORT. Give the token apart from it.")
             if not (token and token.isascii() and token.isprintable()):
                 raise UsageError("A url needs the service's token: give token, or daemon.token.")
-            self._route = self._url.path.rstrip("/") + self._route
+            self._prefix = self._url.path.rstrip("/")
             self._headers["Authorization"] = f"Bearer {token}"
 
     def __enter__(self) -> Self:
@@ -95,61 +111,98 @@ class Service:
             yield from (next(answers) if isinstance(each, bytes) else each for each in some)
 
     def _ask(self, records: list[bytes]) -> list[Answer]:
-        deadline, pause = time.monotonic() + _BUSY_SECONDS, 0.02
-        while records:
-            status, reply = self._post(b'{"records":[%b]}' % b",".join(records))
-            if status == 200 and "results" in reply:
-                return list(reply["results"])
-            message = reply.get("error", {}).get("message", "That is no pipeline service.")
-            if status in (400, 413):  # One record may be the cause.
-                if not (half := len(records) // 2):
-                    return [_failed(message)]
-                return self._ask(records[:half]) + self._ask(records[half:])
-            if status not in (429, 503) or time.monotonic() > deadline:
-                kind = UsageError if status in (401, 404) else CannotFinish
-                raise kind(f"{self._place} answered {status}. {message}")
-            time.sleep(pause := min(1.0, 2 * pause))
-        return []
+        if not records:
+            return []
+        status, reply = self._request("/v1/call", b'{"records":[%b]}' % b",".join(records))
+        if status == 200:
+            return list(reply["results"])
+        if half := len(records) // 2:  # One record may be the cause.
+            return self._ask(records[:half]) + self._ask(records[half:])
+        return [_failed(reply["error"]["message"])]
 
-    def _post(self, body: bytes) -> tuple[int, dict[str, Any]]:
-        idle = self._idle.setdefault(os.getpid(), [])
+    def _request(self, route: str, body: bytes) -> tuple[int, dict[str, Any]]:
+        """Returns results, or a refusal of this very body. It raises any other refusal."""
+        started, pause = time.monotonic(), 0.02
         while True:
-            connection = None
-            with contextlib.suppress(IndexError):
-                connection = idle.pop()
-            is_new, connection = connection is None, connection or self._connected()
+            status, reply = self._post(route, body, started + self._timeout)
+            if (status == 200 and "results" in reply) or (
+                status in (400, 413) and "error" in reply
+            ):
+                return status, reply
+            pause = min(1.0, 2 * pause)
+            has_time = time.monotonic() + pause < started + min(_BUSY_SECONDS, self._timeout)
+            if status not in (429, 503) or not has_time:
+                message = reply.get("error", {}).get("message", "That is no pipeline service.")
+                kind = UsageError if status in (401, 404) else NoAnswer
+                raise kind(f"{self._place} answered {status}. {message}")
+            time.sleep(pause)
+
+    def _post(self, route: str, body: bytes, deadline: float) -> tuple[int, dict[str, Any]]:
+        idle, new_connections = self._idle.setdefault(os.getpid(), []), 0
+        while True:
             try:
-                connection.request("POST", self._route, body, self._headers)
-                response = connection.getresponse()
-                text = response.read().decode(errors="replace")
+                connection = idle.pop()
+            except IndexError:
+                connection, new_connections = self._connected(), new_connections + 1
+            try:
+                response, text = self._exchange(connection, route, body, deadline)
             except BaseException as error:
                 connection.close()
                 if not isinstance(error, OSError | http.client.HTTPException):
                     raise
-                if is_new:
-                    raise CannotFinish(f"{self._place} gave no answer: {error}.") from None
+                if time.monotonic() >= deadline:
+                    raise NoAnswer(
+                        f"{self._place} gave no answer in {self._timeout:g} s."
+                    ) from None
+                if new_connections == _NEW_CONNECTIONS:
+                    raise NoAnswer(f"{self._place} gave no answer: {error}.") from None
                 continue
-            idle.append(connection)
+            if connection.sock is not None:
+                idle.append(connection)
             is_json = "json" in response.headers.get("Content-Type", "")
-            return response.status, parse(text) if is_json else {}
+            return response.status, _parsed(text) if is_json else {}
+
+    def _exchange(
+        self, connection: http.client.HTTPConnection, route: str, body: bytes, deadline: float
+    ) -> tuple[http.client.HTTPResponse, str]:
+        seconds = max(0.001, deadline - time.monotonic())
+        connection.sock.settimeout(None if math.isinf(seconds) else seconds)
+        # A service that refuses a large body stops reading it, and its answer says why.
+        with contextlib.suppress(BrokenPipeError):
+            connection.request("POST", self._prefix + route, body, self._headers)
+        response = connection.getresponse()
+        return response, response.read().decode(errors="replace")
 
     def _connected(self) -> http.client.HTTPConnection:
+        seconds = min(_CONNECT_SECONDS, self._timeout)
         try:
             if isinstance(self._place, Path):
-                connection: http.client.HTTPConnection = _Local(self._place)
+                connection: http.client.HTTPConnection = _Local(self._place, seconds)
             else:
                 is_secure = self._url.scheme == "https"
                 kind = http.client.HTTPSConnection if is_secure else http.client.HTTPConnection
-                connection = kind(self._url.netloc, timeout=_CONNECT_SECONDS)
+                connection = kind(self._url.netloc, timeout=seconds)
             connection.connect()
         except (OSError, http.client.InvalidURL) as error:
             why = getattr(error, "strerror", None) or error
-            raise CannotFinish(
+            raise NoAnswer(
                 f"No service answers at {self._place}: {why}. "
                 "Start `pipeline daemon` or `pipeline sync`, or name its config, state_dir or url."
             ) from None
-        connection.sock.settimeout(None)  # limits.call_seconds bounds the answer.
         return connection
+
+
+def _parsed(text: str) -> dict[str, Any]:
+    if f'"{ESCAPED_DOLLAR}' not in text:
+        return parse(text)
+    reply: dict[str, Any] = _with_dollars(parse(text.replace(f'"{ESCAPED_DOLLAR}', f'"{DOLLAR}')))
+    return reply
+
+
+def _with_dollars(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name.replace(DOLLAR, "$"): _with_dollars(inner) for name, inner in value.items()}
+    return list(map(_with_dollars, value)) if isinstance(value, list) else value
 
 
 def _encoded(record: Any) -> bytes | Answer:

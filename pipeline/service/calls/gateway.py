@@ -10,38 +10,48 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Callable, Iterator
 from functools import partial
 
 from aiohttp import hdrs, web
 from setproctitle import setproctitle
 
-from pipeline.core import log
 from pipeline.host import processes
 from pipeline.host.channel import SupervisorEnd
-from pipeline.service.calls.line import Call, Line
-from pipeline.service.calls.messages import Tally, Terms
-from pipeline.service.calls.routes import Embeddings, Records, Refusal
+from pipeline.service.calls.call_queue import Call, CallQueue
+from pipeline.service.calls.connections import Connections
+from pipeline.service.calls.messages import CallFigures, Outcome, Packed, ServiceState
+from pipeline.service.calls.routes import JSON, Embeddings, Records, Refusal
+from pipeline.service.calls.transfers import TRANSFER_SECONDS, Transfer, Transfers
 
 _ROUTES: dict[str, type[Records | Embeddings]] = {
     "/v1/call": Records,
     "/v1/embeddings": Embeddings,
 }
-_TRANSFER_SECONDS = 60  # For a caller to send its request, or to read its reply.
-_SMALL_BYTES = 2**16
-_TALLY_SECONDS = 0.5
-_JSON = "application/json"
+_REVIEW_SECONDS = 0.5
+_OUTAGE_SECONDS = 5.0  # For which an accepted call waits, in case MongoDB is only failing over.
+
+
+class _Waiting:
+    """A call that is waited for."""
+
+    def __init__(self, records: list[Packed | None]) -> None:
+        self.ended = asyncio.Event()
+        self.call = Call(records, self.ended.set)
+        self.left, self.moved_at = self.call.left, time.monotonic()
+        self.refusal: Refusal | None = None
 
 
 class Gateway:
-    """Once it has accepted a call it answers it, also when it has been told to stop."""
+    """Once it has accepted a call it answers it, also when it has been computed to stop."""
 
     def __init__(self, channel: SupervisorEnd) -> None:
-        self._channel, self._line = channel, Line()
+        self._channel, self._queue = channel, CallQueue()
         self._loop = asyncio.get_running_loop()
-        self._terms = Terms(None, 0, None)
+        self._service = ServiceState(None, 0, None)
         self._changed = asyncio.Event()
         self._open_calls = 0
+        self._waiting: set[_Waiting] = set()
+        self._transfers = Transfers()
         self._will_ask = False
         self._loop.add_reader(channel, self._hear)
 
@@ -51,129 +61,129 @@ class Gateway:
         silent = logging.getLogger("pipeline.http")
         silent.disabled = True
         server = web.Server(self._handle, access_log=None, logger=silent, handler_cancellation=True)
+        self._connections = Connections(server)
         accepting = [
-            await self._loop.create_server(server, sock=each, backlog=socket.SOMAXCONN)
-            for each in listeners
+            asyncio.create_task(self._connections.accept_forever(each)) for each in listeners
         ]
         gc.freeze()
-        told = Tally()
-        while not self._terms.is_stopping or self._open_calls:
-            for each in accepting if self._terms.is_stopping else ():
-                each.close()
-            if told != (told := self._line.tally(time.monotonic())):
-                self._send(told)
+        sent = CallFigures()
+        while not self._service.is_stopping or self._open_calls:
+            if self._service.is_stopping and listeners:
+                for task in accepting:
+                    task.cancel()
+                await asyncio.wait(accepting)
+                while listeners:
+                    listeners.pop().close()
+            self._connections.close_overdue()
+            self._end_overdue_calls(now := time.monotonic())
+            if (figures := self._queue.figures(now)) != sent:
+                self._send(sent := figures)
             self._changed.clear()
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._changed.wait(), _TALLY_SECONDS)
+                await asyncio.wait_for(self._changed.wait(), _REVIEW_SECONDS)
         server.pre_shutdown()
-        await server.shutdown(_TRANSFER_SECONDS)
+        await server.shutdown(TRANSFER_SECONDS)
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         self._open_calls += 1
         try:
             return await self._answer(request)
         except Refusal as refusal:
+            self._queue.refused += refusal.status == 429
             headers = {hdrs.RETRY_AFTER: "1"} if refusal.status in (429, 503) else {}
             headers |= {hdrs.WWW_AUTHENTICATE: "Bearer"} if refusal.status == 401 else {}
             return web.Response(
-                body=refusal.body, status=refusal.status, headers=headers, content_type=_JSON
+                body=refusal.body, status=refusal.status, headers=headers, content_type=JSON
             )
         finally:
             self._open_calls -= 1
-            if self._terms.is_stopping:
+            if self._service.is_stopping:
                 self._changed.set()
 
     async def _answer(self, request: web.BaseRequest) -> web.StreamResponse:
-        terms, started = self._terms, time.monotonic()
+        service, transport = self._service, request.transport
         if request.path == "/health":
-            if not terms.is_ready or terms.is_stopping:
-                raise _unavailable(terms)
-            return web.Response(body=b'{"status":"ready"}', content_type=_JSON)
+            if not service.is_ready or service.is_stopping or service.outage:
+                raise _unavailable(service)
+            return web.Response(body=b'{"status":"ready"}', content_type=JSON)
         is_local = isinstance(request.get_extra_info("sockname"), str)
-        if not (is_local or _has_token(request, terms.token)):
+        if not (is_local or _has_token(request, service.token)):
             raise Refusal(401, "Send daemon.token in the header Authorization: Bearer TOKEN.")
+        self._connections.request_began(transport)
+        try:
+            with self._transfers.of(request) as transfer:
+                return await transfer.reply(await self._reply_to(request, transfer, is_local))
+        finally:
+            self._connections.request_ended(transport)
+
+    async def _reply_to(
+        self, request: web.BaseRequest, transfer: Transfer, is_local: bool
+    ) -> bytes:
+        service, started = self._service, time.monotonic()
         if not (route := _ROUTES.get(request.path)):
             raise Refusal(404, f"The routes are POST {', POST '.join(_ROUTES)} and GET /health.")
         if request.method != hdrs.METH_POST:
             raise Refusal(405, "Use POST.")
-        self._admit()
-        with self._holding() as hold:
-            asked = route(await self._read(request, hold), terms)
-            answered = asyncio.Event()
-            if (call := Call(asked.records, answered.set)).left:
-                self._admit()  # Others may have come while the body did.
-                await self._wait_in_line(call, answered)
-            outcomes = asked.failures | call.outcomes
-            body = asked.reply([outcomes[at] for at in range(len(outcomes))], is_local)
-            self._line.answered((now := time.monotonic()) - started, now)
-            response = web.Response(body=body, content_type=_JSON)
-            if len(body) > _SMALL_BYTES:
-                hold(len(body))
-                await _write(request, response)
-            return response
+        self._check_available()
+        asked = route(await transfer.read(service.most_bytes), service)
+        outcomes = asked.failures | await self._outcomes(asked.records)
+        body = asked.reply([outcomes[at] for at in range(len(outcomes))], is_local)
+        self._queue.answered((now := time.monotonic()) - started, now)
+        return body
 
-    def _admit(self) -> None:
-        if self._terms.is_stopping or not self._terms.was_ready:
-            raise _unavailable(self._terms)
-        if self._line.refuses(time.monotonic()):
+    def _check_available(self) -> None:
+        if self._service.is_stopping or self._service.outage or not self._service.was_ready:
+            raise _unavailable(self._service)
+
+    async def _outcomes(self, records: list[Packed | None]) -> dict[int, Outcome]:
+        waiting = _Waiting(records)
+        if not waiting.left:
+            return {}
+        self._check_available()  # That may have changed while the body came.
+        if not self._queue.has_room_for(waiting.call, time.monotonic()):
             raise Refusal(429, "Too many calls are waiting. Try again shortly.")
-
-    @contextlib.contextmanager
-    def _holding(self) -> Iterator[Callable[[int], None]]:
-        held = 0
-
-        def hold(nbytes: int) -> None:
-            nonlocal held
-            held += nbytes
-            self._line.held_bytes += nbytes
-
-        try:
-            yield hold
-        finally:
-            self._line.held_bytes -= held
-
-    async def _read(self, request: web.BaseRequest, hold: Callable[[int], None]) -> bytes:
-        most, body, content = self._terms.most_bytes, bytearray(), request.content
-        is_too_large = (request.content_length or 0) > most
-        if not is_too_large and request.headers.get(hdrs.EXPECT, "").lower() == "100-continue":
-            await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-            request.writer.output_size = 0
-        try:
-            async with asyncio.timeout(None if content.is_eof() else _TRANSFER_SECONDS):
-                while not is_too_large and (piece := await content.readany()):
-                    if body:
-                        self._admit()
-                    body += piece
-                    hold(len(piece))
-                    is_too_large = len(body) > most
-        except (TimeoutError, web.RequestPayloadError):
-            raise Refusal(400, "The body did not arrive whole. Send it again.") from None
-        if is_too_large:
-            raise Refusal(413, f"The body is larger than limits.record_bytes, {log.size(most)}.")
-        return bytes(body)
-
-    async def _wait_in_line(self, call: Call, answered: asyncio.Event) -> None:
-        self._line.join(call)
+        self._queue.join(waiting.call)
+        self._waiting.add(waiting)
         if not self._will_ask:  # After the other requests that have already arrived.
             self._will_ask = True
             self._loop.call_soon(self._ask)
         try:
-            await answered.wait()
+            await waiting.ended.wait()
         finally:
-            self._line.leave(call)
+            self._waiting.discard(waiting)
+            self._queue.leave(waiting.call)
+        if waiting.refusal:
+            raise waiting.refusal
+        return waiting.call.outcomes
+
+    def _end_overdue_calls(self, now: float) -> None:
+        service = self._service
+        for waiting in self._waiting:
+            if waiting.left != waiting.call.left:
+                waiting.left, waiting.moved_at = waiting.call.left, now
+            elif service.outage and now - waiting.moved_at > _OUTAGE_SECONDS:
+                waiting.refusal = _unavailable(service)
+            elif now - waiting.moved_at > service.patience_seconds:
+                waiting.refusal = Refusal(
+                    504,
+                    f"None of its records was answered for {service.patience_seconds:g} s. "
+                    "`pipeline status` says what the service is waiting for.",
+                )
+            if waiting.refusal:
+                waiting.ended.set()
 
     def _ask(self) -> None:
         self._will_ask = False
-        if (asked := self._line.ask(time.monotonic())).rows:
+        if (asked := self._queue.ask(time.monotonic())).rows:
             self._send(asked)
 
     def _hear(self) -> None:
         for message in self._channel.receive():
-            if isinstance(message, Terms):
-                self._terms = message
+            if isinstance(message, ServiceState):
+                self._service = message
                 self._changed.set()
             else:
-                self._line.hear(message, time.monotonic())
+                self._queue.hear(message, time.monotonic())
         if self._channel.ended:
             os._exit(1)
         self._ask()
@@ -196,18 +206,11 @@ def _has_token(request: web.BaseRequest, token: str | None) -> bool:
     return bool(token and is_bearer and hmac.compare_digest(encode(given.strip()), encode(token)))
 
 
-def _unavailable(terms: Terms) -> Refusal:
-    return Refusal(503, f"The service is {'stopping' if terms.is_stopping else 'loading its job'}.")
-
-
-async def _write(request: web.BaseRequest, response: web.Response) -> None:
-    try:
-        async with asyncio.timeout(_TRANSFER_SECONDS):
-            await response.prepare(request)
-            await response.write_eof()
-    except (TimeoutError, ConnectionError):
-        if request.transport:
-            request.transport.abort()
+def _unavailable(service: ServiceState) -> Refusal:
+    if service.is_stopping:
+        return Refusal(503, "The service is stopping.")
+    doing = f"waiting for {service.outage}" if service.outage else "loading its job"
+    return Refusal(503, f"The service is {doing}.")
 
 
 def main() -> None:

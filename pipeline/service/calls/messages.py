@@ -1,4 +1,4 @@
-"""What the desk, in the supervisor, and the gateway, in its own process, say to each other."""
+"""What the supervisor's dispatcher and the gateway, in its own process, say to each other."""
 
 from collections.abc import Sequence
 
@@ -14,28 +14,31 @@ Outcome = bytes | Failure  # A result is JSON.
 Packed = str | bytes  # A caller's JSON, or a record that the gateway has made and pickled.
 
 
-class Terms(Struct, frozen=True):
+class ServiceState(Struct, frozen=True):
     """The gateway's first message, and again at each change."""
 
     token: str | None
     most_bytes: int
     embeds: Embeds | None
+    patience_seconds: float = 0.0  # For which a call may go without any record being answered.
+    opens_files: bool = False  # A record's error may tell of this host's files.
+    outage: str = ""  # What the job's `lookup` cannot reach.
     is_ready: bool = False  # The job is loaded.
     was_ready: bool = False  # So a call can wait for the reload to end.
     is_stopping: bool = False
 
 
-class Asked(Struct, frozen=True):
+class ToCompute(Struct, frozen=True):
     rows: list[int]
     records: list[Packed]
 
 
-class Told(Struct, frozen=True):
+class Computed(Struct, frozen=True):
     rows: Sequence[int]
     outcomes: Sequence[Outcome]
 
 
-class Tally(Struct, frozen=True):
+class CallFigures(Struct, frozen=True):
     """The `calls` of `status`."""
 
     answered: int = 0

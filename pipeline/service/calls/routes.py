@@ -1,6 +1,7 @@
 """What each route makes of a request's body, and of its records' outcomes."""
 
 import base64
+import functools
 import pickle
 import struct
 from collections.abc import Sequence
@@ -9,12 +10,13 @@ from typing import Any, Literal
 import msgspec
 
 from pipeline.core import log
-from pipeline.core.errors import BadRecord
-from pipeline.inputs.records import checked
 from pipeline.protocol.messages import Failure
 from pipeline.protocol.stages import Stage
 from pipeline.records.texts import TOKENS, BareText
-from pipeline.service.calls.messages import MOST_RECORDS, Outcome, Packed, Terms
+from pipeline.service.calls.messages import MOST_RECORDS, Outcome, Packed, ServiceState
+
+JSON = "application/json"
+_SAFE_BYTES = 2**20  # An array this short cannot have so many members that they matter.
 
 
 class Refusal(Exception):
@@ -32,53 +34,60 @@ class Refusal(Exception):
 
 
 class _CallRequest(msgspec.Struct):
-    records: list[msgspec.Raw]
+    records: msgspec.Raw
 
 
 class _EmbeddingsRequest(msgspec.Struct):
-    input: str | list[msgspec.Raw]
+    input: msgspec.Raw
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: int | None = None
 
 
 class Records:
-    """`/v1/call`. A record stays the JSON text that it was, until `preprocess`."""
+    """`/v1/call`. A record stays JSON text until `preprocess`, whose memory is limited."""
 
-    def __init__(self, body: bytes, terms: Terms) -> None:
-        given = _decoded(body, _CallRequest, '{"records": [...]}').records
-        _check_count(given)
+    def __init__(self, body: bytearray, service: ServiceState) -> None:
+        form = '{"records": [...]}'
+        self._opens_files = service.opens_files
         self.records: list[Packed | None] = []
         self.failures: dict[int, Outcome] = {}
-        for at, raw in enumerate(given):
+        for at, raw in enumerate(_members(decoded(body, _CallRequest, form).records, form)):
             try:
-                checked(text := str(raw, "utf-8"))
-                self.records.append(text)
-            except (BadRecord, UnicodeError) as error:
+                self.records.append(str(raw, "utf-8"))
+            except UnicodeError as error:
                 self.records.append(None)
                 self.failures[at] = Failure(at, Stage.INPUT, str(error))
 
     def reply(self, outcomes: Sequence[Outcome], is_local: bool) -> bytes:
         results = (
-            b'{"result":%b}' % each if isinstance(each, bytes) else _error(each, is_local)
+            b'{"result":%b}' % each if isinstance(each, bytes) else self._error(each, is_local)
             for each in outcomes
         )
         return b'{"results":[%b]}' % b",".join(results)
+
+    def _error(self, failure: Failure, is_local: bool) -> bytes:
+        error = {"stage": failure.stage.value, "message": log.hide_passwords(failure.error)}
+        if is_local and failure.traceback:
+            error["traceback"] = log.hide_passwords(failure.traceback)
+        if self._opens_files and failure.stage is Stage.PREPROCESS and not is_local:
+            # The cause would tell a stranger which files this host has.
+            error["message"] = "The record has no image that can be read. The socket says why."
+        return msgspec.json.encode({"error": error})
 
 
 class Embeddings:
     """`/v1/embeddings`. It answers with the job's model, whichever is asked for."""
 
-    def __init__(self, body: bytes, terms: Terms) -> None:
-        if not terms.embeds:
+    def __init__(self, body: bytearray, service: ServiceState) -> None:
+        if not service.embeds:
             raise Refusal(404, "This service's job is not embed. Use /v1/call.")
-        self._embeds = terms.embeds
-        self._request = _decoded(body, _EmbeddingsRequest, '{"input": ["text", ...]}')
-        if isinstance(texts := self._request.input, str):
-            texts = [texts]
-        else:
-            _check_count(texts)
-            form = "texts: another model's tokens mean nothing here"
-            texts = [_decoded(each, str, form) for each in texts]
+        self._embeds = service.embeds
+        form = '{"input": ["text", ...]}'
+        self._request = decoded(body, _EmbeddingsRequest, form)
+        given = self._request.input
+        members = [given] if memoryview(given)[0] == ord('"') else _members(given, form)
+        form = "texts: another model's tokens mean nothing here"
+        texts = [decoded(each, str, form) for each in members]
         if not texts:
             raise Refusal(400, "input is an empty list. Give at least one text.")
         records = (BareText({self._embeds.text: text}) for text in texts)
@@ -114,20 +123,26 @@ class Embeddings:
         return base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()
 
 
-def _decoded(body: bytes | msgspec.Raw, kind: type, form: str) -> Any:
+def decoded(body: bytearray | msgspec.Raw, kind: Any, form: str) -> Any:
     try:
         return msgspec.json.decode(body, type=kind)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise Refusal(400, f"{error}. Send JSON in UTF-8 with {form}.") from None
 
 
-def _check_count(records: list[Any]) -> None:
-    if len(records) > MOST_RECORDS:
+def _members(array: msgspec.Raw, form: str) -> list[msgspec.Raw]:
+    """A few kilobytes of gzip can hold millions of them, so they are counted as they are read."""
+    if len(array) <= _SAFE_BYTES:
+        members: list[msgspec.Raw] = decoded(array, list[msgspec.Raw], form)
+    else:
+        members = list(filter(len, msgspec.structs.astuple(decoded(array, _first_members(), form))))
+    if len(members) > MOST_RECORDS:
         raise Refusal(413, f"A call may have {MOST_RECORDS:,} records. Split it.")
+    return members
 
 
-def _error(failure: Failure, is_local: bool) -> bytes:
-    error = {"stage": failure.stage.value, "message": log.hide_passwords(failure.error)}
-    if is_local and failure.traceback:
-        error["traceback"] = log.hide_passwords(failure.traceback)
-    return msgspec.json.encode({"error": error})
+@functools.cache
+def _first_members() -> type[msgspec.Struct]:
+    """The type of an array of which all is skipped beyond one member too many."""
+    fields = [(f"at_{at}", msgspec.Raw, msgspec.Raw()) for at in range(MOST_RECORDS + 1)]
+    return msgspec.defstruct("FirstMembers", fields, array_like=True)

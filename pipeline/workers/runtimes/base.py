@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from pipeline.definition.snapshots import snapshot
+from pipeline.definition.snapshots import copied, snapshot
 from pipeline.host import threads
 from pipeline.workers.runtimes import faults
 
@@ -53,8 +53,12 @@ class Runtime:
 
         `reused`: the next call may reuse the buffers that these results point into.
         """
-        kept = [snapshot(result, _unless_tensor) for result in results] if reused else results
+        kept = [snapshot(result, self._copy) for result in results] if reused else results
         return lambda: kept
+
+    def _copy(self, array: Any) -> Any:
+        """It may be a tensor even here, as a job may import torch only in its first call."""
+        return copied(array)
 
     def is_ruined(self, error: BaseException) -> bool:
         """Whether the error has left the device unusable for this process."""
@@ -88,10 +92,6 @@ class Runtime:
 
     def release_cache(self) -> None:
         pass
-
-
-def _unless_tensor(array: Any) -> Any:
-    return array if hasattr(array, "detach") else array.copy()  # Its runtime copies a tensor.
 
 
 def replace_leaves(value: Any, kind: type, replace: Callable[[Any], Any]) -> Any:

@@ -49,6 +49,10 @@ def is_on_host(message: str) -> bool:
     return _ON_HOST.search(message) is not None
 
 
+def too_large(device: str, message: str) -> str:
+    return f"It does not fit on {device} alone. {message}"
+
+
 def needed_bytes(message: str) -> float:
     """The least that the call needed, as far as its out-of-memory error tells."""
     if found := _SHAPE.search(message):

@@ -137,6 +137,9 @@ class TorchRuntime(Runtime):
         if self.on_gpu:
             cuda.empty_cache()
 
+    def _copy(self, array: Any) -> Any:
+        return array if isinstance(array, torch.Tensor) else array.copy()  # `collect` copies those.
+
     def _to_host(self, tensor: torch.Tensor) -> torch.Tensor:
         tensor = tensor.detach()
         if self._as_arrays and tensor.dtype is torch.bfloat16:

@@ -5,7 +5,7 @@ from typing import Any
 
 from pipeline.definition.shipping import pickled
 from pipeline.mongo.documents import Part
-from pipeline.mongo.extended_json import json_bytes
+from pipeline.mongo.extended_json import result_bytes
 from pipeline.workers.sinks.base import Sink
 
 
@@ -19,4 +19,4 @@ class Caller(Sink):
 
 class JsonCaller(Caller):
     def encode(self, result: Any, key: Any, fingerprint: bytes, part: Part | None) -> bytes:
-        return json_bytes(result)
+        return result_bytes(result)

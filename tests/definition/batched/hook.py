@@ -2,18 +2,15 @@
 
 import copy
 
-from pipeline.definition.batched.joiner import Joiner, sort_out
+from pipeline.core.errors import Surroundings
+from pipeline.definition.batched.joiner import Joiner
+from pipeline.workers.attempts import blame_for, sort_out
 
 
 class Hook:
     def __init__(self, function):
-        self.warnings = []
-        self.joiner = Joiner(
-            function,
-            lambda item: (item,),
-            lambda error: isinstance(error, MemoryError),
-            self.warnings.append,
-        )
+        self.said = []
+        self.joiner = Joiner(function, Surroundings(blame_for, self.said.append))
 
     def __call__(self, items, size=16):
         """A result or an exception for each."""
@@ -23,20 +20,25 @@ class Hook:
             count = 1 if self.joiner.one_at_a_time else size
             group, pending = pending[:count], pending[count:]
             try:
-                results = self.joiner.run([copy.deepcopy(items[at]) for at in group])
+                results = self.joiner.run([(copy.deepcopy(items[at]),) for at in group])
             except Exception as error:
                 if len(group) > 1:
                     raise
                 outcomes[group[0]] = error
                 continue
-            finished, results, again = sort_out(group, results, outcomes.__setitem__)
+            finished, results, not_run = sort_out(group, results, outcomes.__setitem__)
             outcomes.update(zip(finished, map(copy.deepcopy, results), strict=True))
-            pending = again + pending
+            pending = not_run + pending
         return [outcomes[at] for at in range(len(items))]
 
     @property
+    def warnings(self):
+        """Those that say why calls are not joined."""
+        return [text for text in self.said if "not joined" in text]
+
+    @property
     def joined(self):
-        return any(each.made < each.asked for each in self.joiner.tallies.values())
+        return any(each.made < each.asked for each in self.joiner.functions.values())
 
 
 def as_in_a_loop(function, count=40):

@@ -124,41 +124,38 @@ def test_only_the_guilty_fail_and_no_record_runs_twice(capsys):
     assert outcomes[8] == -1
 
 
-def test_a_lack_of_memory_is_raised_for_the_batch_and_its_records_are_unwound(capsys):
+def test_a_lack_of_memory_splits_the_call_and_no_record_starts_again(capsys):
     @batched
     def predict(rows):
-        if len(rows) > 4:
+        if len(rows) > 4 or 11 in rows:
             raise MemoryError
         return rows
 
-    def infer(n):
-        try:
-            return predict([n])[0]
-        finally:
-            print(n)
-
-    hook = Hook(infer)
-    with pytest.raises(MemoryError):
-        hook(range(18))
-    assert len(capsys.readouterr().out.split()) == 18
-    assert hook(range(18), size=4) == list(range(18))
+    hook = Hook(lambda n: print(n) or predict([n])[0])
+    outcomes = hook(range(50))
+    assert type(outcomes.pop(11)) is MemoryError and outcomes == [*range(11), *range(12, 50)]
+    starts = Counter(capsys.readouterr().out.split())
+    assert [n for n, count in starts.items() if count > 1] == ["11"]
+    assert hook.joined and "runs out of memory" in hook.said[0]
 
 
 @pytest.mark.parametrize(
     ("answer", "words"),
     [
         (lambda rows: rows[1:], "0 rows for 1"),
-        (lambda rows: rows[:1], "1 row for 2"),
+        (lambda rows: rows[:1], "1 row for 16"),
         (lambda rows: None, "None, which has no rows"),
         (lambda rows: {"y": rows, "mean": 0.5}, "a value of type float in ['mean']"),
+        (lambda rows: (tuple(map(str, rows)), rows), "a value of type tuple in [0] that holds no"),
     ],
 )
-def test_the_wrong_number_of_rows_is_an_error_that_names_the_function(answer, words):
+def test_a_result_that_cannot_be_split_is_not_joined_and_says_why(answer, words):
     @batched
     def my_model(rows):
         return answer(rows)
 
-    assert f"my_model returned {words}" in str(Hook(lambda n: my_model([n]))(range(18))[-1])
+    [warning] = as_in_a_loop(lambda n: my_model([n])).warnings
+    assert f"my_model are not joined: it returned {words}" in warning
 
 
 def test_a_record_whose_row_is_left_out_fails_alone():
@@ -194,10 +191,10 @@ def test_methods_fresh_wrappers_nested_functions_and_other_threads():
     def infer(n):
         with ThreadPoolExecutor(1) as pool:
             elsewhere = pool.submit(double, [n]).result()
-        return elsewhere, models[n % 2].predict([n]), batched(sorted)([n])
+        return elsewhere, models[n % 2].predict([n]), batched(list)([n])
 
-    tallies = as_in_a_loop(infer, 18).joiner.tallies.values()
-    assert {each.name: each.made for each in tallies} == {"Model.predict": 4, "sorted": 3}
+    tallies = as_in_a_loop(infer, 18).joiner.functions.values()
+    assert {each.name: each.made for each in tallies} == {"Model.predict": 4, "list": 3}
 
 
 def test_anywhere_else_it_is_the_function():

@@ -130,7 +130,7 @@ def test_a_setting_that_the_batched_function_reads():
 
     model = Model()
     scaled = batched(model.predict)
-    stays_right_and_names(lambda n: (model.set_scale(n), scaled([n])), "model.scale")
+    stays_right_and_names(lambda n: (model.set_scale(n), scaled([n])), "self.scale")
 
 
 def test_a_setting_of_a_model_that_is_wrapped_whole():
@@ -197,11 +197,11 @@ def test_a_seed_for_each_record():
 
 @pytest.mark.parametrize("size", [1, 10**4])
 @pytest.mark.parametrize("rare", [10, 17, 18, 30])
-def test_a_rare_writer_runs_alone_and_the_others_start_again(size, rare):
+def test_a_function_that_overwrites_something_in_a_rare_branch_never_takes_turns(size, rare):
     scratch = np.zeros(size)
 
     def infer(item):
-        n = item["n"] = item["n"] + 1  # A second start must not see this.
+        n = item["n"] = item["n"] + 1
         if n - 1 in (rare, rare + 1):
             scratch[0] = n
             return predict(n) + scratch[0]
@@ -210,7 +210,7 @@ def test_a_rare_writer_runs_alone_and_the_others_start_again(size, rare):
 
     hook = Hook(infer)
     assert hook({"n": n} for n in range(80)) == [3 * n for n in range(1, 81)]
-    assert not hook.joiner.one_at_a_time and not hook.warnings
+    assert not hook.joined and "changes scratch" in hook.warnings[0]
 
 
 def test_what_is_only_read_loaded_once_or_kept_by_the_model_does_not_stop_the_joining():
@@ -282,7 +282,7 @@ def test_an_argument_is_taken_when_the_call_is_made():
     hidden = np.nditer(np.zeros(1), op_flags=["readwrite"])  # A buffer that no watch can reach.
 
     def infer(n):
-        hidden.operands[0][0] = n
+        np.copyto(hidden.operands[0], n)
         return double(hidden.operands[0]).tolist()
 
     assert as_in_a_loop(infer).joined

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from pipeline.core.settings import Settings
 from pipeline.pools.resources import first_batch
 from pipeline.protocol.messages import Device, Role
-from pipeline.workers.pace import Pace
+from pipeline.workers.consumers.pace import Pace
 
 GIB = 2**30
 SEARCHED_SIZES = {round(1.07**power) for power in range(165)}

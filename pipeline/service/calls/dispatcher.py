@@ -21,14 +21,22 @@ from pipeline.runs.session import Session
 from pipeline.scheduler.feed import Feed
 from pipeline.scheduler.outcomes import Failed, Lost, Returned
 from pipeline.service.calls.listeners import listen
-from pipeline.service.calls.messages import Asked, Outcome, Packed, Tally, Terms, Told
+from pipeline.service.calls.messages import (
+    CallFigures,
+    Computed,
+    Outcome,
+    Packed,
+    ServiceState,
+    ToCompute,
+)
 from pipeline.state.folder import StateFolder
 
 _RESTART_SECONDS = 1.0
+_RELOAD_SECONDS = 60.0
 _FLUSH_SECONDS = 0.001  # The loop waits only for reading.
 
 
-class Desk:
+class Dispatcher:
     """A part of the loop. It keeps each record until it is answered, so a reload loses none.
 
     The gateway starts with the first caller, so a service that has none spends nothing on them.
@@ -36,7 +44,7 @@ class Desk:
 
     def __init__(self, state: StateFolder, session: Session, note: Callable[..., None]) -> None:
         self._note = note
-        self._terms = _terms_of(session)
+        self._service = _state_of(session)
         with contextlib.ExitStack() as stack:
             self._listeners = listen(state, session.settings.daemon.address, stack)
             self._listening = stack.pop_all()
@@ -45,7 +53,7 @@ class Desk:
         self._session: Session | None = None
         self._feed: Feed | None = None
         self._owed: dict[int, Packed] = {}
-        self.tally: dict[str, Any] = asdict(Tally())
+        self.figures: dict[str, Any] = asdict(CallFigures())
 
     @property
     def is_busy(self) -> bool:
@@ -56,16 +64,18 @@ class Desk:
         """With None, calls wait for the next session."""
         self._close_feed()
         self._session = session
-        was_ready = self._terms.was_ready or bool(session)
-        terms = _terms_of(session) if session else self._terms
-        stopping = self._terms.is_stopping
-        self._set(replace(terms, is_ready=bool(session), was_ready=was_ready, is_stopping=stopping))
+        was_ready = self._service.was_ready or bool(session)
+        service = _state_of(session) if session else self._service
+        stopping = self._service.is_stopping
+        self._set(
+            replace(service, is_ready=bool(session), was_ready=was_ready, is_stopping=stopping)
+        )
         self._put(list(self._owed))
-        self._note(calls=self.tally)
+        self._note(calls=self.figures)
 
     def stop(self) -> None:
-        if not self._terms.is_stopping:
-            self._set(replace(self._terms, is_stopping=True))
+        if not self._service.is_stopping:
+            self._set(replace(self._service, is_stopping=True))
             self._listeners = []
             self._listening.close()
 
@@ -82,6 +92,7 @@ class Desk:
     def before_wait(self) -> float:
         if not self._gateway:
             return _RESTART_SECONDS if time.monotonic() < self._start_at else float("inf")
+        self._note_outage()
         if self._feed and self._take(self._feed):
             return 0
         self._gateway.channel.flush()
@@ -91,29 +102,37 @@ class Desk:
         if not (gateway := self._gateway):
             if self.descriptors() and _is_called(self._listeners):
                 self._gateway = _Gateway(self._listeners)
-                self._gateway.channel.send(self._terms)
+                self._gateway.channel.send(self._service)
             return
         rows = []
         for message in gateway.channel.receive():
-            if isinstance(message, Asked):
+            if isinstance(message, ToCompute):
                 self._owed.update(zip(message.rows, message.records, strict=True))
                 rows += message.rows
             else:
-                self.tally = asdict(message)
-                self._note(calls=self.tally)
+                self.figures = asdict(message)
+                self._note(calls=self.figures)
         self._put(rows)
         if gateway.channel.ended:
             gateway.close()
-            if not self._terms.is_stopping:
+            if not self._service.is_stopping:
                 log.warn("replacing the process that answers calls, which has ended.")
             self._gateway, self._start_at = None, time.monotonic() + _RESTART_SECONDS
             self._owed.clear()
             self._close_feed()
 
-    def _set(self, terms: Terms) -> None:
-        self._terms = terms
+    def _note_outage(self) -> None:
+        """Only `lookup` makes a call depend on MongoDB."""
+        outage = ""
+        if (session := self._session) and "lookup" in session.info.hooks:
+            outage = "MongoDB, which is unreachable" if session.scheduler.waits.in_outage else ""
+        if outage != self._service.outage:
+            self._set(replace(self._service, outage=outage))
+
+    def _set(self, service: ServiceState) -> None:
+        self._service = service
         if self._gateway:
-            self._gateway.channel.send(terms)
+            self._gateway.channel.send(service)
 
     def _put(self, rows: list[int]) -> None:
         if rows and self._session:
@@ -123,22 +142,22 @@ class Desk:
     def _take(self, feed: Feed) -> bool:
         """Returns whether some records had to be put in again."""
         assert self._gateway is not None
-        told: dict[int, Outcome] = {}
+        computed: dict[int, Outcome] = {}
         lost: list[int] = []
         try:
             for outcome in feed.take():
                 if isinstance(outcome, Returned):
-                    told.update(zip(outcome.rows, map(_as_json, outcome.results), strict=True))
+                    computed.update(zip(outcome.rows, map(_as_json, outcome.results), strict=True))
                 elif isinstance(outcome, Failed):
-                    told |= {failure.row: failure for failure in outcome.failures}
+                    computed |= {failure.row: failure for failure in outcome.failures}
                 elif isinstance(outcome, Lost):
                     lost += outcome.rows
         except PipelineError as error:
             message, _, traceback = str(error).partition("\n")
-            told = {row: Failure(row, Stage.INPUT, message, traceback) for row in self._owed}
-        if told:
-            self._gateway.channel.send(Told(list(told), list(told.values())))
-            for row in told:
+            computed = {row: Failure(row, Stage.INPUT, message, traceback) for row in self._owed}
+        if computed:
+            self._gateway.channel.send(Computed(list(computed), list(computed.values())))
+            for row in computed:
                 del self._owed[row]
         self._put(lost)
         if not self._owed:
@@ -174,9 +193,16 @@ class _Gateway:
         os.close(self._lifeline)
 
 
-def _terms_of(session: Session) -> Terms:
-    settings = session.settings
-    return Terms(settings.daemon.token, settings.limits.record_bytes, session.info.embeds)
+def _state_of(session: Session) -> ServiceState:
+    settings, info = session.settings, session.info
+    return ServiceState(
+        settings.daemon.token,
+        settings.limits.record_bytes,
+        info.embeds,
+        # A hang in company takes that limit twice to trace, and then the model is loaded again.
+        patience_seconds=2 * settings.limits.call_seconds + _RELOAD_SECONDS,
+        opens_files=bool(info.built_in and info.built_in.task.endswith("-images")),
+    )
 
 
 def _is_called(listeners: list[socket.socket]) -> bool:

@@ -10,40 +10,45 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline.mongo.extended_json import as_json, json_bytes
-from pipeline.service.calls.line import Call, Line
-from pipeline.service.calls.messages import Told
+from pipeline.service.calls.call_queue import Call, CallQueue
+from pipeline.service.calls.messages import Computed
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_each_call_that_stays_gets_its_own_outcomes_once(seed):
-    chance, line = random.Random(seed), Line()
-    calls, left, answered, at_desk, refusals = {}, set(), [], [], 0
+    chance, queue = random.Random(seed), CallQueue()
+    calls, left, answered, sent, refusals = {}, set(), [], [], 0
     for step in range(3000):
         now, is_open = step / 100, step < 1000
-        if is_open and line.refuses(now):
+        records = [f"{step} {at}" for at in range(chance.choice([1, 1, 5, 300]))]
+        call = Call(records, lambda step=step: answered.append(step))
+        if is_open and not queue.has_room_for(call, now):
             refusals += 1
         elif is_open:
-            records = [f"{step} {at}" for at in range(chance.choice([1, 1, 5, 300]))]
-            calls[step] = Call(records, lambda step=step: answered.append(step)), records
-            line.join(calls[step][0])
+            calls[step] = call, records
+            queue.join(call)
         if is_open and chance.random() < 0.1:
             left.add(leaver := chance.choice(list(calls)))
-            line.leave(calls[leaver][0])
-        asked = line.ask(now)
-        at_desk += zip(asked.rows, asked.records, strict=True)
-        chance.shuffle(at_desk)
-        told, at_desk = at_desk[:10], at_desk[10:]
-        line.hear(Told([row for row, _ in told], [record for _, record in told]), now)
-    assert refusals > 100 and line.tally(now).waiting == 0
+            queue.leave(calls[leaver][0])
+        asked = queue.ask(now)
+        sent += zip(asked.rows, asked.records, strict=True)
+        chance.shuffle(sent)
+        computed, sent = sent[:10], sent[10:]
+        queue.hear(Computed([row for row, _ in computed], [record for _, record in computed]), now)
+    assert refusals > 100 and queue.figures(now).waiting == 0
     assert sorted(set(answered)) == sorted(answered) and set(answered) >= calls.keys() - left
     assert all(calls[step][0].outcomes == dict(enumerate(calls[step][1])) for step in answered)
 
 
 def test_a_large_call_does_not_hold_up_a_small_one():
-    line = Line()
-    line.join(Call(["large"] * 10_000, None))
-    line.join(Call(["small"], None))
-    assert "small" in line.ask(0).records
+    queue = CallQueue()
+    queue.join(Call(["large"] * 10_000, None))
+    assert len(queue.ask(0).records) == 128
+    assert not queue.has_room_for(Call(["large"] * 100, None), 0)
+    small = Call(["small"], None)
+    assert queue.has_room_for(small, 0)
+    queue.join(small)
+    assert queue.ask(0).records == ["small"]
 
 
 SCALARS = st.one_of(

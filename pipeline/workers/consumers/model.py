@@ -7,15 +7,13 @@ import time
 from pipeline.core.errors import CannotFinish, PipelineError, describe, user_traceback
 from pipeline.core.log import size
 from pipeline.host import gpus
+from pipeline.host.threads import users_variables
 from pipeline.protocol.messages import Resumed, Unusable, Waiting
 from pipeline.workers.context import Context
+from pipeline.workers.loading import Loader, UnusableGpu
 from pipeline.workers.runtimes import faults
 from pipeline.workers.runtimes.base import Runtime
-from pipeline.workers.runtimes.frameworks import (
-    import_torch,
-    imported_runtimes,
-    uses_another_framework,
-)
+from pipeline.workers.runtimes.frameworks import import_torch
 
 _CONTEXT_BYTES = 2**30  # What CUDA takes in a process, beyond what the framework counts.
 _NEIGHBOUR_SHARE = 0.1
@@ -30,16 +28,22 @@ class Model:
         role = context.role
         # The consumers of one GPU share the job's part of it.
         fraction = context.settings.device.memory_fraction
-        self.runtime = Runtime(self.on_gpu, fraction / role.consumers if fraction < 1 else 1.0)
+        fraction = fraction / role.consumers if fraction < 1 else 1.0
+        as_arrays = role.stores and not role.info.writes_raw
+        self._loader = Loader(context.job, self.device, as_arrays, fraction)
         if role.info.built_in and (self.on_gpu or not (role.info.lean and role.stores)):
             import_torch()  # Its runtime limits the memory before the load, and copies tensors.
         for variable in ("TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS"):
-            os.environ[variable] = str(context.role.cores)
+            os.environ[variable] = users_variables().get(variable, str(role.cores))
         self._loaded = False
         while not self._try_to_load():
             self.wait_for_room()
         self._loaded = True
         self.stop_waiting()
+
+    @property
+    def runtime(self) -> Runtime:
+        return self._loader.runtime
 
     def room_bytes(self) -> tuple[float, int]:
         """What batches may use, and what is free on the device."""
@@ -95,25 +99,15 @@ class Model:
         return sum(ours) or consumers * (self.runtime.held_bytes()[1] + _CONTEXT_BYTES)
 
     def _try_to_load(self) -> bool:
-        job = self._context.job
         try:
-            if not self._choose_runtime():
-                self.runtime.before_load()
-            model = job.load_model("cuda:0" if self.on_gpu else "cpu")
-            if model is not None:
-                job.model = model
-            # The job may have imported its framework only now.
-            if (reason := self._choose_runtime()) and not self._runs_without_it():
-                self._context.last_words(Unusable(reason))
-            self.runtime.before_load()
-            self.runtime.after_load()
+            self._loader.load()
             return True
+        except UnusableGpu as reason:
+            self._context.last_words(Unusable(str(reason)))
         except PipelineError:
             raise
         except (Exception, SystemExit) as error:
             crowded = faults.is_out_of_memory(error) and self.taken_by_others()
-            if (reason := self._choose_runtime()) and not crowded:
-                self._context.last_words(Unusable(reason))
             if not (crowded and self.could_ever_fit(describe(error))):
                 raise CannotFinish(
                     f"The model would not load on {self.device.label}: {describe(error)}\n"
@@ -122,18 +116,3 @@ class Model:
         gc.collect()  # The half-loaded model.
         self.runtime.release_cache()
         return False
-
-    def _runs_without_it(self) -> bool:
-        return uses_another_framework() or os.getpid() in gpus.bytes_by_process(self.device.uuid)
-
-    def _choose_runtime(self) -> str:
-        """Returns why none of the frameworks that are imported can use the GPU."""
-        role = self._context.role
-        as_arrays = role.stores and not role.info.writes_raw
-        reasons = []
-        for runtime in imported_runtimes(self.on_gpu, self.runtime.memory_fraction, as_arrays):
-            if not (reason := self.on_gpu and runtime.unusable()):
-                self.runtime = runtime
-                return ""
-            reasons.append(reason)
-        return "; ".join(reasons)

@@ -1,0 +1,86 @@
+"""What a built-in job tells the engine, beyond its hooks.
+
+Users subclass the built-in jobs, and any method that we put on those classes could collide with one
+of theirs. So each job keeps this object under one reserved name, and the engine talks to that.
+"""
+
+from collections.abc import Collection
+from typing import Any
+
+from msgspec import Struct
+
+from pipeline.records.columns import Columns
+from pipeline.records.texts import Embeds
+
+
+class BuiltInFacts(Struct, frozen=True):
+    """What a built-in job, or a subclass of one, adds to its JobInfo."""
+
+    task: str  # The built-in job's name.
+    model: str  # A hub name, or an absolute path.
+    revision: str  # As the option gives it.
+    is_subclass: bool
+    options: bytes  # The JSON of those that were set. A subclass's may be secret, so it has none.
+    input_field: str  # That holds the text or the image, unless a subclass finds it by itself.
+    name_when_merging: str  # Each `into` makes another job, so that their fields all stay.
+
+
+class BuiltIn:
+    pinned_revision = ""  # That of the stored results. The engine sets it before any hook runs.
+    vector_field = ""  # Only a job that has one can be searched.
+
+    def facts(self) -> BuiltInFacts:
+        raise NotImplementedError
+
+    def check_options(self) -> None:
+        """Refuse values that their types allow, but that cannot work."""
+
+    def unsalted(self, given: Collection[str]) -> set[str]:
+        """The options that stay out of the fingerprint. `given` are those in the settings."""
+        raise NotImplementedError
+
+    def reads(self) -> list[str]:
+        """The fields of a record that the job reads."""
+        raise NotImplementedError
+
+    def embeds(self) -> Embeds | None:
+        return None
+
+    def prepare(self) -> None:
+        """Load what `preprocess` needs, so that a failure is the run's and not each record's."""
+
+    def advice(self) -> str:
+        """A sentence for a run's closing lines. It is asked for once the model has loaded."""
+        return ""
+
+    def is_lean(self) -> bool:
+        """Whether the three methods below may stand in for the hooks `length` and `infer`."""
+        raise NotImplementedError
+
+    def divide(self, items: list[Any]) -> tuple[list[Any], list[Any]]:
+        """What the model needs of each item, and the fields that are stored beside its result."""
+        raise NotImplementedError
+
+    def lengths(self, inputs: list[Any]) -> list[int]:
+        return [1] * len(inputs)
+
+    def columns(self, inputs: list[Any]) -> Columns:
+        raise NotImplementedError
+
+    def query_item(self, query: str) -> dict[str, Any]:
+        """What `infer` takes for a search's query."""
+        raise NotImplementedError
+
+    def stored_item(self, document: dict[str, Any]) -> dict[str, Any] | None:
+        """What `infer` took for a stored result, if that result still holds its input."""
+        return None
+
+
+def built_in_of(job: object) -> BuiltIn | None:
+    found: BuiltIn | None = job.__built_in__ if hasattr(type(job), "__built_in__") else None  # type: ignore[attr-defined]
+    return found
+
+
+def is_our_code(member: Any) -> bool:
+    """Whether a hook or a class is a built-in job's own, and not a subclass's."""
+    return str(getattr(member, "__module__", "")).startswith("pipeline.jobs.")

@@ -1,0 +1,122 @@
+"""What every consumer does: it admits tasks, and tells the supervisor how many more it wants."""
+
+import queue
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterable
+from itertools import repeat
+
+from msgspec.structs import replace
+
+from pipeline.policy.batching import Entry
+from pipeline.protocol.messages import Credit, Instruction, Task
+from pipeline.workers.assignment import Assignment
+from pipeline.workers.consumers.entries import assignment_of
+from pipeline.workers.context import Context, Handler
+
+_REPORT_SECONDS = 0.25
+
+
+class Consumer(Handler):
+    """An entry is one item that waits for its result. `lock` guards the counts of entries."""
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self.lock = threading.Condition()
+        self._arrivals: queue.SimpleQueue[Task] = queue.SimpleQueue()
+        self._received = self._held = self._finished = 0
+        self._busy_seconds = self._busy_at = self._reported_at = 0.0
+        self._reported = Credit()
+
+    @property
+    def items_to_hold(self) -> int:
+        raise NotImplementedError
+
+    @property
+    def busy_share(self) -> float:
+        """How much of its capacity is in use at this moment."""
+        raise NotImplementedError
+
+    def figures(self, is_due: bool) -> Credit:
+        """Its own part of a report. What is slow to find out need be fresh only if `is_due`."""
+        raise NotImplementedError
+
+    def enqueue(self, task: Task, entries: list[Entry]) -> None:
+        """It is called with the lock held."""
+        raise NotImplementedError
+
+    def entries_of(self, assignment: Assignment, now: float) -> list[Entry]:
+        return list(zip(repeat(1), repeat(now), repeat(assignment), range(len(assignment.items))))
+
+    def start(self) -> None:
+        self.context.start_thread(self._admit_forever)
+        with self.lock:
+            self.report()
+
+    def accept(self, message: Instruction) -> None:
+        if isinstance(message, Task):
+            self._arrivals.put(message)
+
+    def admit(self, first: Task) -> None:
+        """Admit this task, and any others that have arrived."""
+        tasks = [first, *(self._arrivals.get() for _ in range(self._arrivals.qsize()))]
+        for task in tasks:
+            assignment = Assignment(self.context, task)
+            entries = self.entries_of(assignment, time.monotonic())
+            assignment.left = len(entries)
+            if not entries:
+                self.context.channel.send(assignment.send_on())
+            with self.lock:
+                self._received += task.items
+                self._held += len(entries)
+                self.enqueue(task, entries)
+                self.report()
+                self.lock.notify_all()
+
+    def count_ended(self, ended: Iterable[Entry]) -> list[Assignment]:
+        """Returns the assignments that are now complete. Hold the lock."""
+        complete = []
+        for assignment, count in Counter(map(assignment_of, ended)).items():
+            assignment.left -= count
+            self._finished += count
+            self._held -= count
+            if not assignment.left:
+                complete.append(assignment)
+        return complete
+
+    def count_busy_time(self) -> None:
+        """Call this just before `busy_share` changes."""
+        now = time.monotonic()
+        self._busy_seconds += (now - self._busy_at) * self.busy_share
+        self._busy_at = now
+
+    def report(self, is_idle: bool = False, at_once: bool = False) -> None:
+        """Send a credit if one is due, or if the last one is used up. Hold the lock."""
+        last, now = self._reported, time.monotonic()
+        is_due = at_once or now - self._reported_at > _REPORT_SECONDS
+        wanted = max(0, self.items_to_hold - self._held)
+        is_used_up = last.items <= self._received - last.received
+        if not (is_due or (wanted and is_used_up) or (is_idle and last.finished != self._finished)):
+            return
+        self._reported_at = now if is_due else self._reported_at
+        self.count_busy_time()
+        self._reported = replace(
+            self.figures(is_due),
+            items=wanted,
+            received=self._received,
+            busy_seconds=self._busy_seconds,
+            finished=self._finished,
+        )
+        self.context.channel.send(self._reported)
+
+    def _admit_forever(self) -> None:
+        while True:
+            try:
+                task = self._arrivals.get(timeout=_REPORT_SECONDS if self._held else None)
+            except queue.Empty:
+                with self.lock:  # A long call's time is reported while it lasts.
+                    self.report()
+            else:
+                self.admit(task)
+                self.context.board.slot.clear()
