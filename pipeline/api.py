@@ -39,6 +39,7 @@ class SharedFlags(TypedDict, total=False):
     uri: str | None
     database: str | None
     state_dir: Path | None
+    reuse: bool | None
     engine: Literal["local", "ray"] | None
     set: Mapping[str, Any] | Sequence[str] | None
 
@@ -52,6 +53,7 @@ class RunFlags(SharedFlags, total=False):
     in_place: bool | None
     after: str | Sequence[str] | None
     files: str | None
+    refresh: bool | None
     exclude: str | Sequence[str] | None
 
 

@@ -87,7 +87,9 @@ def home(tmp_path, monkeypatch):
     before = set(sys.modules)
     yield tmp_path
     for name in set(sys.modules) - before:
-        if str(vars(sys.modules[name]).get("__file__")).startswith(str(tmp_path)):
+        if str(getattr(sys.modules[name], "__dict__", {}).get("__file__")).startswith(
+            str(tmp_path)
+        ):
             del sys.modules[name]
 
 

@@ -37,6 +37,7 @@ _FLAGS: dict[str, tuple[Any, str, str]] = {
     "uri": (str, "URI", "The MongoDB server. Default: a private one."),
     "database": (str, "NAME", "The database. Default: pipeline."),
     "state_dir": (str, "DIR", "The state folder."),
+    "reuse": (bool, "", "Compute equal inputs once. Default: on for the built-in jobs."),
     "engine": (str, "local|ray", "What runs the workers."),
     "set": (list[str], "SECTION.NAME=VALUE", "Any setting. Repeatable."),
 }
@@ -49,6 +50,7 @@ _OF_INPUT: dict[str, tuple[Any, str, str]] = {
     "after": (list[str], "NAME", "In place: wait for this job's result. Repeatable."),
     "files": (str, "GLOB", "Make a record of each matching file in the folder INPUT."),
     "exclude": (list[str], "GLOB", "Files that --files leaves out. Repeatable."),
+    "refresh": (bool, "", "Look everything up again, and compute only the items that differ."),
 }
 
 
@@ -93,6 +95,7 @@ def with_flags(
 def _parameter(name: str, hidden: bool) -> inspect.Parameter:
     kind, metavar, text = (_FLAGS | _OF_INPUT)[name]
     flag = "--" + name.rstrip("_").replace("_", "-")
+    flag += "/--no-reuse" if name == "reuse" else ""
     option = Option(flag, metavar=metavar or None, help=text, hidden=hidden)
     annotation: Any = Annotated[kind | None, option]
     return inspect.Parameter(

@@ -19,7 +19,7 @@ Timeout = Annotated[
 ]
 
 
-@with_flags("config job collection state_dir set", reads=True)
+@with_flags("config job collection reuse state_dir set", reads=True)
 def submit(
     flags: Any,
     inputs: Inputs = None,
@@ -109,8 +109,8 @@ def cancel(
 
 
 def _addressee(job: Any) -> Any:
-    """The job's settings that say which daemon a submission is for."""
-    return type(job)(use=job.use or None, name=job.name, collection=job.collection)
+    """The job's settings that say which daemon a submission is for, and whether it may reuse."""
+    return type(job)(use=job.use or None, name=job.name, collection=job.collection, reuse=job.reuse)
 
 
 def _queued(ledger: Any, id: int, wait: bool, timeout: float | None, as_json: bool) -> None:

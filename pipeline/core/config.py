@@ -60,6 +60,8 @@ class Flags(Struct, frozen=True):
     job_name: str | None = None
     after: str | Sequence[str] | None = None
     exclude: str | Sequence[str] | None = None
+    reuse: bool | None = None
+    refresh: bool | None = None
 
 
 def load_settings(
@@ -190,6 +192,8 @@ def _from_flags(flags: Flags) -> Iterator[tuple[str, Any, str]]:
     named = {
         "job.use": flags.job,
         "job.name": flags.job_name,
+        "job.reuse": flags.reuse,
+        "input.refresh": flags.refresh or None,
         "job.key": keys[0] if len(keys) == 1 else keys or None,
         "job.collection": flags.collection,
         "mongo.uri": flags.uri,

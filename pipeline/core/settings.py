@@ -39,6 +39,7 @@ class JobSettings(Struct, frozen=True):
     key: str | list[str] | None = None
     merge: bool | Literal["upsert"] | None = None
     options: dict[str, Any] = field(default_factory=dict)
+    reuse: bool | None = None
     # Not a setting: the config file's folder, under `use` and each `options.NAME` that it set.
     folders: dict[str, str] = field(default_factory=dict)
 
@@ -66,6 +67,7 @@ class InputSettings(Struct, frozen=True):
     after: list[Name] = field(default_factory=list)
     files: Name | None = None
     exclude: list[Name] = field(default_factory=list)
+    refresh: bool = False
 
 
 class WorkerSettings(Struct, frozen=True):

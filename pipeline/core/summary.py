@@ -3,7 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from pipeline.core.log import amount
+
 COUNTS = ("records", "stored", "unchanged", "dropped", "duplicate", "failed")
+OUTSIDE_THE_SUM = ("removed", "reused")
 
 
 @dataclass
@@ -22,13 +25,14 @@ class Summary:
     stages: list[dict[str, Any]] = field(default_factory=list, repr=False)
     hot_lines: list[dict[str, Any]] | None = field(default=None, repr=False)  # If profiled.
     removed: int = 0  # Records that have left the source, so they are outside the sum.
+    reused: int = 0  # Items whose results did not need the model. They too are outside it.
 
     @property
     def finished(self) -> int:
         return self.stored + self.unchanged + self.dropped + self.duplicate + self.failed
 
     def as_json(self) -> dict[str, Any]:
-        counts = {name: getattr(self, name) for name in (*COUNTS, "removed")}
+        counts = {name: getattr(self, name) for name in (*COUNTS, *OUTSIDE_THE_SUM)}
         hot = {} if self.hot_lines is None else {"hot_lines": self.hot_lines}
         return {**counts, "seconds": round(self.seconds, 3), "bottleneck": self.bottleneck, **hot}
 
@@ -38,4 +42,5 @@ class Summary:
         ]
         counts = ", ".join(f"{getattr(self, name):,} {name}" for name in shown)
         noun = "record" if self.records == 1 else "records"
-        return f"{self.records:,} {noun} in {self.seconds:.1f} s: {counts}."
+        reused = f" Reused {amount(self.reused, 'result')}." if self.reused else ""
+        return f"{self.records:,} {noun} in {self.seconds:.1f} s: {counts}.{reused}"

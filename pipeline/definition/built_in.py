@@ -43,6 +43,10 @@ class BuiltIn:
         """The fields of a record that the job reads."""
         raise NotImplementedError
 
+    def made_fields(self) -> tuple[str, ...]:
+        """The names of the `columns`."""
+        return (self.vector_field,)
+
     def embeds(self) -> Embeds | None:
         return None
 

@@ -91,6 +91,7 @@ class LoadedJob:
             built_in.check_options()
             for name in built_in.unsalted(self._spec.overrides.options):
                 options.pop(name, None)
+        is_lean = bool(built_in and built_in.is_lean())
         return JobInfo(
             **own,
             hooks=hooks_of(job),
@@ -101,7 +102,9 @@ class LoadedJob:
             built_in=built_in.facts() if built_in else None,
             label=self._spec.overrides.use or type(job).__name__,
             is_named_after_script=bool(functions and job.name == functions.script_name),
-            lean=bool(built_in and built_in.is_lean()),
+            lean=is_lean,
+            reuses_by_default=is_our_code(job.infer),
+            made_fields=built_in.made_fields() if built_in and is_lean else (),
             made_with=_made_with(job, options) if built_in and built_in.vector_field else b"",
             reads=_fields_read(job),
             embeds=built_in.embeds() if built_in else None,

@@ -74,6 +74,22 @@ def dump_items(value: Any, in_band: Callable[[pickle.PickleBuffer], bool] | None
     return stream.getvalue()
 
 
+def item_digest(item: Any, update: Callable[[Any], None]) -> bool:
+    """Feed a hash with the same bytes for equal items. Returns False if that cannot be done."""
+    if type(item) is bytes:
+        update(b"\0" + item)
+        return True
+    stream = io.BytesIO()
+    pickler = _ItemPickler(stream, protocol=5, buffer_callback=lambda each: update(each.raw()))
+    pickler.fast = True  # Or the pickle would tell which equal values are one object.
+    try:
+        pickler.dump(item)
+    except Exception:  # For instance, it holds itself.
+        return False
+    update(stream.getvalue() + len(stream.getvalue()).to_bytes(8, "little"))
+    return True
+
+
 def pickled(value: Any) -> bytes:
     try:
         return dump_items(value)

@@ -58,6 +58,8 @@ class JobInfo(Struct, frozen=True):
     made_with: bytes = b""  # Of the options that shape a vector, if the job can be searched.
     reads: tuple[str, ...] | None = None  # The only fields of a record that matter, if it knows.
     embeds: Embeds | None = None
+    reuses_by_default: bool = False
+    made_fields: tuple[str, ...] = ()  # Of a lean job: those of a result that the model makes.
 
     @property
     def custom_write(self) -> bool:

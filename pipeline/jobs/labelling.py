@@ -19,6 +19,11 @@ class LabellingBuiltIn(ModelBuiltIn):
         columns = labels.columns(self.network(inputs), with_every_score)
         return {into: rows_of(columns)} if into else columns
 
+    def made_fields(self) -> tuple[str, ...]:
+        if into := self.options.value("into"):
+            return (into,)
+        return ("label", "score", "scores") if self.options.value("scores") else ("label", "score")
+
     def check_options(self) -> None:
         super().check_options()
         if into := self.options.value("into"):

@@ -20,6 +20,8 @@ KEPT_FIELDS = "kept"  # Those of the merged fields that the document had before.
 MADE_WITH = "opts"  # A digest of the options that shaped a vector.
 SOURCE = "src"  # A digest of the record's source.
 REVISION = "rev"  # A digest of the model's revision.
+MODEL_INPUT = "in"  # For reuse: a digest of what the model was given, and with which options.
+MODEL_OUTPUT = "out"  # A digest of what the model made, which shows whether it has been edited.
 # Only the mark of an in-place job has these:
 FORMER_NULLS = "was"  # A null for each merged field that the application had left null.
 UPSTREAM_JOBS = "after"  # The names of the jobs that this one comes after.

@@ -56,8 +56,14 @@ def join(
         for item, identity in zip(items, wanted, strict=True):
             documents = untaken.pop(identity, None)
             item[into] = documents[0] if documents else _copy(found.get(identity, _NO_MATCH)[0])
+    vars(_local).setdefault("collections", set()).add(collection.full_name)
     _tally(f"{on!r} with {collection.name}.{by}", len(items), matched, list(distinct.values()), on)
     return items
+
+
+def take_collections() -> frozenset[str]:
+    """The full names of those that this thread's joins have read since the last call."""
+    return frozenset(vars(_local).pop("collections", ()))
 
 
 def take_tallies() -> dict[str, tuple[int, int, str]]:

@@ -10,11 +10,20 @@ import numpy
 from bson.codec_options import CodecOptions
 from numpy.lib.stride_tricks import sliding_window_view
 
-from pipeline.mongo.documents import BOOKKEEPING, FINGERPRINT, SOURCE, marks_in
+from pipeline.mongo.documents import (
+    BOOKKEEPING,
+    FINGERPRINT,
+    MODEL_INPUT,
+    MODEL_OUTPUT,
+    SOURCE,
+    marks_in,
+)
 from pipeline.mongo.values import FLOAT32_HEADER, VECTOR_SUBTYPE, document_bounds, vectors_as_lists
 
 Array = numpy.ndarray[Any, Any]
 Document = dict[str, Any]
+
+_VARYING = FINGERPRINT, SOURCE, MODEL_INPUT, MODEL_OUTPUT
 
 
 class OtherVectors(Exception):
@@ -65,7 +74,7 @@ class VectorBatch:
             filled = {name: value for name, value in first.items() if name != "_id"}
             filled[field] = bson.Binary(FLOAT32_HEADER + numbers * 4 * size, VECTOR_SUBTYPE)
             for name, mark in marks_in(first).items():
-                varying = (part for part in (FINGERPRINT, SOURCE) if type(mark.get(part)) is bytes)
+                varying = (part for part in _VARYING if type(mark.get(part)) is bytes)
                 mark = mark | {part: fingerprints * len(mark[part]) for part in varying}
                 filled[BOOKKEEPING] = {**filled[BOOKKEEPING], name: mark}
             return numpy.frombuffer(bson.encode(filled, False, self._codec), numpy.uint8)[4:]

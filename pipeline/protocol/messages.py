@@ -1,5 +1,6 @@
 """What the scheduler and its workers say to each other. Each message has one meaning."""
 
+from collections import Counter
 from collections.abc import Sequence
 from enum import StrEnum
 from typing import Literal, NamedTuple
@@ -38,11 +39,22 @@ class Payload(Struct, frozen=True):
         return self.pickle[1] + sum(length for _, length in self.buffers)
 
 
+class Reusing(Struct, frozen=True):
+    """How a feed's items may do without the model."""
+
+    pass_id: int
+    is_afresh: bool  # No stored result may be used.
+    is_refresh: bool  # A record whose items are as they were last time is left as it is.
+    may_pause: bool  # The user has not asked for reuse, so it is given up where it is slower.
+    was_empty: bool = False  # The collection held nothing when the pass began.
+
+
 class Store(Struct, frozen=True):
     """Results go where the job puts them."""
 
     in_place: Query | None = None  # Which is into the documents that this query read.
     stamp: Stamp = Stamp()
+    reusing: Reusing | None = None
 
 
 class Return(Struct, frozen=True):
@@ -162,8 +174,10 @@ class Processed(Struct, frozen=True):
     failures: Sequence[Failure] = ()
     failed_before: dict[int, bytes] = field(default_factory=dict)  # Rows, and their keys' digests.
     joins: JoinTallies = field(default_factory=dict)
+    joined_collections: frozenset[str] = frozenset()
+    counts: Counter[str] = field(default_factory=Counter)  # For the summary, beside its records.
     seconds: float = 0.0
-    seconds_without_core: float = 0.0  # Of those.
+    seconds_without_core: float = 0.0  # The part of `seconds` in which it waited for a core.
 
 
 class Answered(Struct, frozen=True):

@@ -194,6 +194,17 @@ class Identity(Struct, frozen=True):
     epochs: bytes  # They change with a job's options, and with `recompute` and `remove`.
 
 
+class LookAtJoined(Struct, frozen=True):
+    """Find whether any of these collections has changed since it had this state."""
+
+    states: dict[str, bytes]
+
+
+class JoinedStates(Struct, frozen=True):
+    states: dict[str, bytes]
+    have_changed: bool
+
+
 class Copy(Struct, frozen=True):
     """As Read, with a collection's documents."""
 
@@ -324,9 +335,9 @@ class Check(Struct, frozen=True):
 
 Staging = Read | Walk | Copy | Recall
 OfCatalog = Enroll | NoteJudgement | NoteComplete | Look
-OfCollection = Inspect | Fetch | Listen | Sweep
+OfCollection = Inspect | Fetch | Listen | Sweep | LookAtJoined
 Question = Prepare | Staging | Identify | Deduplicate | OfCollection | OfCatalog
 Order = Question | Check
 FromCatalog = Standing | Noted | Identity
-FromCollection = Inspected | Fetched | StreamEvents | Swept
+FromCollection = Inspected | Fetched | StreamEvents | Swept | JoinedStates
 Answer = Survey | ReadThrough | Block | Replaced | FromCollection | FromCatalog | Refused

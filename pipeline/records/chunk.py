@@ -52,6 +52,7 @@ class Chunk(Struct):
     table: Sequence[Columns] = ()  # A result that is an int is a row number in these columns.
     # A pickled Chunk with what a consumer seldom needs. While it is set, `keys` index that chunk.
     sealed: Any = None
+    digests: Sequence[bytes] = ()  # With reuse: for each record, those of all its items, joined.
 
     def __reduce__(self) -> tuple[Any, ...]:
         # marshal writes small containers three times as fast as pickle does. But it would turn an
@@ -62,7 +63,7 @@ class Chunk(Struct):
             values = _Marshalled(values)
         sealed = self.sealed and pickle.PickleBuffer(self.sealed)  # It can stay in the arena.
         columns = self.rows, self.keys, self.fingerprints, self.stored, values
-        return Chunk, (*columns, self.table, sealed)
+        return Chunk, (*columns, self.table, sealed, self.digests)
 
     def pick(self, indices: Sequence[int]) -> "Chunk":
         columns: Any = self.rows, self.keys, self.fingerprints, self.stored, self.values
@@ -70,7 +71,8 @@ class Chunk(Struct):
             columns = [column[indices.start : indices.stop] for column in columns]
         else:
             columns = [[column[index] for index in indices] for column in columns]
-        return Chunk(*columns, self.table, self.sealed)  # type: ignore[call-arg]
+        digests = [self.digests[index] for index in indices] if self.digests else ()
+        return Chunk(*columns, self.table, self.sealed, digests)  # type: ignore[call-arg]
 
     def seal(self, pickled: bytes) -> "Chunk":
         blanks: list[Any] = [None] * len(self.rows)

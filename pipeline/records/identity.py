@@ -18,6 +18,7 @@ from pipeline.records.plain import all_are
 
 DIGEST_BYTES = 16
 OUT_OF_DATE = b"\0"  # In place of a fingerprint: the result stays until it is computed again.
+NO_DIGEST = bytes(DIGEST_BYTES)  # Of an item that cannot be compared with others.
 MISSING: Any = object()
 _KEY_BYTES = 2**16
 _SHORT_KEY_CHARACTERS = 64

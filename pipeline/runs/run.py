@@ -16,6 +16,7 @@ from pipeline.runs.enrolment import enrolled
 from pipeline.runs.failures import Failures
 from pipeline.runs.history import Historian
 from pipeline.runs.report import Report
+from pipeline.runs.reusing import reusing_for
 from pipeline.runs.sources.base import Place, RecordSource, Settled
 from pipeline.runs.tracker import Tracker
 from pipeline.scheduler.feed import Feed, FeedState
@@ -51,6 +52,7 @@ class Run:
             place.ledger, entry.id, target, base_row, may_stop_early=not self._is_later_pass
         )
         self._tracker = Tracker(self.summary, failures)
+        self._reusing = reusing_for(place.session, entry.request)
         self._feed = self._open_feed()
         self.complete = False
         self._unchanged_in_source = 0
@@ -100,7 +102,8 @@ class Run:
     @property
     def _destination(self) -> Store:
         query = self.source.query
-        return Store(query if query and query.in_place else None, self.source.standing.stamp)
+        in_place = query if query and query.in_place else None
+        return Store(in_place, self.source.standing.stamp, self._reusing)
 
     def _work(self) -> Steps[None]:
         with contextlib.closing(self._feeding()) as feeding:
@@ -170,6 +173,8 @@ class Run:
                     self.report.restart_rate()
                 elif isinstance(step, Block):
                     survey = survey or (yield from self._prepared())
+                    if step.gone:
+                        yield from self._until_records_are_stored()
                     self._feed.expected = max(
                         self.source.records - given,
                         self.source.expected - self.source.records,
@@ -180,7 +185,7 @@ class Run:
                     check = Check(
                         block=step,
                         survey=survey,
-                        force=request.force or request.retry is not None,
+                        force=request.runs_every_record,
                         failures_of=failures_of,
                         mirror=request.mirror,
                         standing=self.source.standing,
@@ -196,6 +201,12 @@ class Run:
         self._feed.expected = 0
         self._feed.close()
 
+    def _until_records_are_stored(self) -> Steps[None]:
+        """A renamed file's old results stay until then, for searches and to be reused."""
+        self._feed.expected = 0
+        while self._tracker.has_records_under_way:
+            yield SOON
+
     def _prepared(self) -> Steps[Survey]:
         """Wait for MongoDB, and enter the job and the source in the catalog."""
         is_in_service = self.entry.kind == "submission" or self._pass_number > 0
@@ -203,6 +214,9 @@ class Run:
         self.source.standing = yield from enrolled(
             self._place, self.entry, self.source.query, survey, is_routine=self._is_later_pass
         )
+        if self._reusing:  # With several consumers, one may have stored what another looks for.
+            is_alone = len(self._place.session.scheduler.devices) == 1
+            self._reusing = replace(self._reusing, was_empty=survey.empty and is_alone)
         self._feed.destination = self._destination  # This is safe, as the feed is still empty.
         return replace(survey, empty=False, parts=None) if self.source.is_shared else survey
 

@@ -36,6 +36,11 @@ class Tracker:
     def is_idle(self) -> bool:
         return not self._blocks
 
+    @property
+    def has_records_under_way(self) -> bool:
+        """As opposed to removals."""
+        return not all(each.check.block.gone for each in self._blocks)
+
     def put(self, feed: Feed, check: Check) -> None:
         bisect.insort(self._blocks, _UnderWay(check, check.block.count), key=_first_row)
         feed.check(check)
@@ -89,6 +94,8 @@ class Tracker:
                     for label, (asked, matched, hint) in tallies.items():
                         asked_before, matched_before, _ = self._joins.get(label, (0, 0, ""))
                         self._joins[label] = asked_before + asked, matched_before + matched, hint
+                case heard.Counted(counts):
+                    self.summary.reused += counts["reused"]
                 case heard.Returned() | heard.Reply() | heard.Found():
                     raise AssertionError(f"A feed of checks heard {outcome}")
                 case _:

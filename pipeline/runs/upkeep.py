@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from msgspec.structs import replace
+from pymongo.errors import OperationFailure
 
 from pipeline.catalog import picking
 from pipeline.catalog.entries import (
@@ -32,6 +33,7 @@ from pipeline.mongo.documents import (
     part_id,
     results_of,
 )
+from pipeline.mongo.stored_results import input_path
 from pipeline.pools.local import describe_job
 from pipeline.records.identity import OUT_OF_DATE, comparable
 from pipeline.state.doorbell import ring
@@ -112,7 +114,8 @@ class MatchingResults:
             for count, documents in self._pages():
                 ids = [each["_id"] for each in documents]
                 query = {"_id": {"$in": ids}, **results_of(self.entry.name)}
-                change = {"q": query, "u": {"$set": {path: OUT_OF_DATE}}, "multi": True}
+                update = {"$set": {path: OUT_OF_DATE}, "$unset": {input_path(self.entry.name): ""}}
+                change = {"q": query, "u": update, "multi": True}
                 for refusal in self._bulk.update_or_refuse([change]).values():
                     raise CannotFinish(explained(refusal, "to mark a result"))
                 total += count
@@ -133,6 +136,8 @@ class MatchingResults:
                 total += count - len(refused)
         if not self.is_being_synced and not self.entry.has_results(self._db):
             delete_entry(self._db, self.entry)
+            with contextlib.suppress(OperationFailure):  # Only reuse has made it, if anything.
+                self._bulk.collection.drop_index(input_path(name))
         return total, errors
 
     @contextlib.contextmanager

@@ -14,7 +14,7 @@ from pipeline.protocol.stages import Priority, Stage
 from pipeline.records.chunk import Chunk
 from pipeline.scheduler.feed import Feed, FeedState
 from pipeline.scheduler.groups import Work, Worker, WorkerGroup, WorkerState
-from pipeline.scheduler.outcomes import Ended, Failed, FailedBefore, Joined, Lost, Returned
+from pipeline.scheduler.outcomes import Counted, Ended, Failed, FailedBefore, Joined, Lost, Returned
 from pipeline.scheduler.placement import choose_worker, is_full
 
 _FEWEST_CALLS_A_CHUNK = 8  # Fewer are not worth another worker's round trip.
@@ -34,6 +34,7 @@ class Flow:
         self._pool, self._memory_bytes, self._call_seconds = pool, memory_bytes, call_seconds
         self.groups = {group.stage: group for group in groups}
         self.feeds: list[Feed] = []
+        self.joined_collections: set[str] = set()
         self.fault: PipelineError | None = None  # It stops every feed.
         self._next = {one.stage: other for one, other in itertools.pairwise(groups)}
         self._task_ids = itertools.count(1)
@@ -115,6 +116,9 @@ class Flow:
             feed.deliver(FailedBefore(report.failed_before))
         if report.joins:
             feed.deliver(Joined(report.joins))
+        self.joined_collections.update(report.joined_collections)
+        if report.counts:
+            feed.deliver(Counted(report.counts))
         if report.failures:
             feed.deliver(Failed(report.failures))
         for how, rows in report.ended.items():

@@ -1,5 +1,6 @@
 """What a feed hears. Each of its records is in exactly one Ended, Failed, Returned or Lost."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 from msgspec import Struct
@@ -39,6 +40,12 @@ class Joined(Struct, frozen=True):
     tallies: JoinTallies
 
 
+class Counted(Struct, frozen=True):
+    """What the summary counts beside records, such as reused results."""
+
+    counts: Counter[str]
+
+
 class Reply(Struct, frozen=True):
     question: Question
     answer: Answer
@@ -50,4 +57,4 @@ class Found(Struct, frozen=True):
     block: Block
 
 
-Outcome = Ended | Failed | Returned | Lost | FailedBefore | Joined | Reply | Found
+Outcome = Ended | Failed | Returned | Lost | FailedBefore | Joined | Counted | Reply | Found

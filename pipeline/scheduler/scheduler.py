@@ -82,6 +82,11 @@ class Scheduler:
         return self._staffing.devices
 
     @property
+    def joined_collections(self) -> frozenset[str]:
+        """The full names of those that the job's `join` has read."""
+        return frozenset(self._flow.joined_collections)
+
+    @property
     def is_ready(self) -> bool:
         return all(group.active and not group.is_starting for group in self._groups.values())
 

@@ -51,6 +51,11 @@ class Request(Struct, frozen=True):
         return [self.input.collection] if self.input.collection else named
 
     @property
+    def runs_every_record(self) -> bool:
+        """Whether even a record whose stored result is up to date goes through the hooks."""
+        return self.force or self.input.refresh or self.retry is not None
+
+    @property
     def is_live(self) -> bool:
         """Whether the source is a collection or a folder, which is read in place, not copied."""
         return bool(self.input.collection or self.input.files)

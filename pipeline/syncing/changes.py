@@ -18,9 +18,11 @@ from pipeline.protocol.orders import (
     Survey,
 )
 from pipeline.protocol.stages import Priority
+from pipeline.runs.reusing import reusing_for
 from pipeline.runs.sources.base import Place
 from pipeline.runs.tracker import Tracker
 from pipeline.scheduler.outcomes import Reply
+from pipeline.state.ledger import Request
 from pipeline.syncing.backlog import Backlog
 from pipeline.syncing.holds import Holds
 from pipeline.syncing.shared_pass import hold
@@ -47,7 +49,8 @@ class Changes:
         self._place, self._query, self._state, self._tracker = place, query, state, tracker
         self.standing, self.backlog, self.holds = standing, Backlog(token), Holds()
         self.folder = place.ledger.state.folder(f"scratch/{place.presence.target}-changes")
-        destination = Store(replace(query, since=0) if query.in_place else None, standing.stamp)
+        in_place = replace(query, since=0) if query.in_place else None
+        destination = Store(in_place, standing.stamp, reusing_for(place.session, Request()))
         self.feed = place.session.scheduler.open(Priority.CHANGE, destination)
         self._row = 0
 

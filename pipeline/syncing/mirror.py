@@ -27,13 +27,12 @@ from pipeline.state.ledger import Entry
 from pipeline.syncing.bookmark import Bookmark
 from pipeline.syncing.changes import Changes
 from pipeline.syncing.passes import Passes
+from pipeline.syncing.refreshing import JoinedCollections
 from pipeline.syncing.state import SyncState
 from pipeline.syncing.sweeping import Sweeper
 
 _REPORT_SECONDS = 1.0
-_LOOK_SECONDS = (
-    10.0  # A command that shares the state folder rings the doorbell, to be seen sooner.
-)
+_LOOK_SECONDS = 10.0  # A command in the same state folder rings the doorbell, to be seen sooner.
 _REFUSAL_SECONDS = 600  # How long to wait before asking again for a stream that the server refused.
 
 
@@ -54,6 +53,7 @@ class Mirror:
         self._report, self._historian = Report(session), Historian(service.place, entry.id)
         self._historian.history.is_continuous = True
         self._drops = ledger.state.folder("scratch") / f"{presence.target}-drops"
+        self._joined = JoinedCollections(session) if settings.input.refresh else None
         self._streams = 0
         self._changes: Changes | None = None
         self._bookmark: Bookmark | None = None
@@ -133,6 +133,8 @@ class Mirror:
                 "Rescanning: the job, the filter or the results have changed since the last sync."
             )
         state.stream_began(time.monotonic(), is_resumed=bool(token))
+        if self._passes.owes_refresh:  # No bookmark vouches for what `lookup` reads.
+            state.doubt(time.monotonic())
         self._streams += 1
         base_row = -self._streams * ROWS_A_PASS  # The passes use the positive rows.
         failures = Failures(ledger, self._entry.id, presence.target, base_row, may_stop_early=False)
@@ -196,6 +198,9 @@ class Mirror:
             is_enrolled = self._changes or self._passes.is_enrolled
             if is_enrolled and time.monotonic() >= self._look_at:
                 yield from self._look()
+            if self._joined and (yield from self._joined.have_changed()):
+                self._passes.owes_refresh = True
+                self._state.doubt(time.monotonic(), is_urgent=False)
             yield _REPORT_SECONDS
 
     def _look(self) -> Steps[None]:

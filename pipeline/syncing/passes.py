@@ -1,13 +1,14 @@
 """Makes a continuous sync's passes, and adds up their counts."""
 
 import copy
+import dataclasses
 import time
 
 from msgspec.structs import replace
 
 from pipeline.core import log
 from pipeline.core.errors import StoppedEarly, UsageError
-from pipeline.core.summary import COUNTS, Summary
+from pipeline.core.summary import COUNTS, OUTSIDE_THE_SUM, Summary
 from pipeline.host.loop import SOON, Steps
 from pipeline.inputs.sources import sources_for
 from pipeline.protocol.stages import Stage
@@ -39,6 +40,7 @@ class Passes:
         self.total = Summary()  # The counts of the stream, and of the passes that have ended.
         self.run: Run | None = None  # The latest pass.
         self.withheld = ""  # Why the latest pass kept results whose records may be gone.
+        self.owes_refresh = entry.request.input.refresh  # Other passes skip what is unchanged.
         self._count = 0
         self._is_under_way = False
         self._warned: set[str] = set()
@@ -61,8 +63,9 @@ class Passes:
         self._count += 1
         self.run, self._is_under_way = None, True
         self._state.pass_began(started)
+        is_refresh, self.owes_refresh = self.owes_refresh, False
         try:
-            run = yield from self._run(holds, drops_file)
+            run = yield from self._run(holds, drops_file, is_refresh)
             while run and run.is_busy and not self._service.must_give_way:
                 self._place.session.scheduler.raise_fault()
                 yield SOON
@@ -78,14 +81,17 @@ class Passes:
             if has_worked:  # The pass also computed results, so time only its reading.
                 seconds = min(seconds, self._reading_seconds() - reading_before)
             went_through = bool(self.run and self.run.complete and not self._sweeper.owes_removals)
+            self.owes_refresh |= is_refresh and not (self.run and self.run.complete)
             self._state.pass_ended(now, went_through, seconds, has_worked)
 
-    def _run(self, holds: Holds | None, drops_file: str) -> Steps[Run | None]:
+    def _run(self, holds: Holds | None, drops_file: str, is_refresh: bool) -> Steps[Run | None]:
         warnings: list[str] = []
         try:
             paths = [source.path for source in self._entry.request.sources]
             sources = sources_for(paths, self._place.session.settings.input, warnings.append)
-            entry = replace(self._entry, request=replace(self._entry.request, sources=sources))
+            input = replace(self._entry.request.input, refresh=is_refresh)
+            request = replace(self._entry.request, sources=sources, input=input)
+            entry = replace(self._entry, request=request)
             self.run = Run(self._place, entry, self._source(entry, holds), self._count, drops_file)
             yield from follow(self._service, self.run, "Syncing")
             if self.run.complete:
@@ -124,7 +130,7 @@ class Passes:
         if self._count == 1:
             return summary
         failed = summary.failed - self.run.failed_before
-        return Summary(stored=summary.stored, failed=failed, removed=summary.removed)
+        return dataclasses.replace(summary, unchanged=0, dropped=0, duplicate=0, failed=failed)
 
     def _has_worked(self) -> bool:
         counts = self._new_counts()
@@ -136,6 +142,6 @@ class Passes:
 
 
 def _add(total: Summary, more: Summary) -> None:
-    for name in (*COUNTS, "removed"):
+    for name in (*COUNTS, *OUTSIDE_THE_SUM):
         setattr(total, name, getattr(total, name) + getattr(more, name))
     total.records = total.finished

@@ -2,6 +2,7 @@
 
 import operator
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from itertools import accumulate, chain, repeat
@@ -20,7 +21,7 @@ from pipeline.protocol.messages import Ending, Failure, Passed, Payload, Process
 from pipeline.protocol.stages import Stage
 from pipeline.records.chunk import Chunk, Parts, compact
 from pipeline.records.columns import Columns, rows_of
-from pipeline.records.identity import OUT_OF_DATE
+from pipeline.records.identity import DIGEST_BYTES, OUT_OF_DATE
 from pipeline.workers.context import Context
 from pipeline.workers.sinks import sink_for
 
@@ -55,6 +56,9 @@ class Assignment:
         self._table: list[Columns] = []
         self._table_rows = 0
         self._ended: dict[Ending, Sequence[int]] = {}
+        self._unchanged: list[int] = []
+        self.reused: set[int] = set()  # The positions that did not need the model.
+        self.counts: Counter[str] = Counter()
         self.set_values(self.chunk.values)
 
     def set_values(self, values: list[Any]) -> None:
@@ -72,9 +76,26 @@ class Assignment:
         self.left = len(self.items)
 
     @cached_property
-    def _known(self) -> Chunk:
+    def known(self) -> Chunk:
         """With the records' keys. Its values are the fields that went around the consumer."""
         return self.chunk.unsealed() if self.chunk.sealed else self.chunk
+
+    @cached_property
+    def digests(self) -> list[bytes]:
+        """With reuse, that of each item. Otherwise there are none."""
+        joined = b"".join(self.chunk.digests)
+        return [joined[at : at + DIGEST_BYTES] for at in range(0, len(joined), DIGEST_BYTES)]
+
+    def set_digests(self, digests: list[bytes]) -> None:
+        self.digests = digests
+        records = map(self.positions_of, range(len(self.chunk.rows)))
+        self.chunk.digests = [b"".join(digests[own.start : own.stop]) for own in records]
+
+    def leave_unchanged(self, index: int) -> int:
+        """The record's stored results stay as they are. Returns how many they are."""
+        self._unchanged.append(index)
+        self.reused.update(self.positions_of(index))
+        return len(self.positions_of(index))
 
     @property
     def _divide(self) -> Divide | None:
@@ -140,16 +161,17 @@ class Assignment:
         positions = compact([at for at, each in enumerate(self.results) if type(each) is int])
         results = [rows[self.results[at]] for at in positions]
         if self._context.info.lean:
-            kept = _flat(self._known.values) if self._sizes else self._known.values
+            kept = _flat(self.known.values) if self._sizes else self.known.values
             results = [{**kept[at], **row} for at, row in zip(positions, results, strict=True)]
         self._table = []
         self._encode_all(positions, results)
 
     def _encode_all(self, positions: Sequence[int], results: list[Any]) -> None:
         if not self._sizes and len(results) > 2:
-            known = self._known.keys, self._known.fingerprints
+            known = self.known.keys, self.known.fingerprints
             keys, fingerprints = (map(each.__getitem__, positions) for each in known)
-            if encoded := self._sink.encode_all(results, keys, fingerprints):
+            digests = [self.digests[at] for at in positions] if self.digests else []
+            if encoded := self._sink.encode_all(results, keys, fingerprints, digests):
                 return self._place(positions, encoded)
         for position, result in zip(positions, results, strict=True):
             self._encode(position, result)
@@ -163,13 +185,14 @@ class Assignment:
                 results[position] = value
 
     def _encode(self, position: int, result: Any) -> None:
-        index, chunk = self.owners[position], self._known
+        index, chunk = self.owners[position], self.known
         part: Part | None = None
         if self._sizes and (size := self._sizes[index]):
             part = position - self._starts[index], size
         try:
             key, fingerprint = chunk.keys[index], chunk.fingerprints[index]
-            self.results[position] = self._sink.encode(result, key, fingerprint, part)
+            digest = self.digests[position] if self.digests else b""
+            self.results[position] = self._sink.encode(result, key, fingerprint, part, digest)
         except Exception as error:
             self.fail(position, error, Stage.WRITE if self._stores else None)
 
@@ -193,7 +216,8 @@ class Assignment:
 
     def whole_chunk(self) -> Chunk:
         """The chunk as it arrived."""
-        return replace(self._known, values=self._by_record(self.items), table=())
+        values = self._by_record(self.items)
+        return replace(self.known, values=values, table=(), digests=self.chunk.digests)
 
     def survivors(self) -> Sequence[int]:
         everyone = range(len(self.chunk.rows))
@@ -226,7 +250,9 @@ class Assignment:
             self._spare[1].clear()
             self._spare[0].close()
         self._opened.close()
-        return Processed(self.task.id, passed, self._ended, list(self._failures.values()))
+        self.counts["reused"] = len(self.reused)
+        failures = list(self._failures.values())
+        return Processed(self.task.id, passed, self._ended, failures, counts=+self.counts)
 
     def _fail_what_cannot_travel(self) -> None:
         if self._table:
@@ -249,13 +275,12 @@ class Assignment:
 
     def _output(self) -> Chunk:
         chunk = replace(self.chunk, values=self._by_record(self.results), table=self._table)
-        leaving = set(self._failures)
+        self.end(Ending.UNCHANGED, (at for at in self._unchanged if at not in self._failures))
+        leaving = {*self._failures, *self._unchanged}
         if self._sizes and self._stores:
             # A drop goes on only if it has documents to remove.
             ended = {
-                at
-                for at, size in enumerate(self._sizes)
-                if size == 0 and not self._known.stored[at]
+                at for at, size in enumerate(self._sizes) if size == 0 and not self.known.stored[at]
             }
             self.end(Ending.DROPPED, sorted(ended - leaving))
             leaving |= ended

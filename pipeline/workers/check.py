@@ -48,7 +48,7 @@ class Checker:
             chunk = _without(chunk, replaced_in(block), Ending.DUPLICATE, ended)
             if order.failures_of:
                 failed_before, same = self._renew_failures(order, index, chunk)
-                known = [order.mirror and at in same for at in chunk.values]
+                known = [order.mirror and not order.force and at in same for at in chunk.values]
                 chunk = _without(chunk, known, Ending.FAILED_BEFORE, ended)
             if index.errors:
                 failures = [
@@ -69,7 +69,8 @@ class Checker:
             self._warn_of_replacing(order, chunk, unchanged, sources)
         if block.gone or not order.force:
             chunk = _without(chunk, unchanged, Ending.UNCHANGED, ended)
-        if order.drops and not block.gone and chunk.rows and os.path.exists(order.drops):
+        may_skip_drops = order.drops and not block.gone and not order.force
+        if may_skip_drops and chunk.rows and os.path.exists(order.drops):
             chunk = _without(chunk, _dropped_before(order, index, chunk), Ending.DROPPED, ended)
         passed = None
         if chunk.rows:

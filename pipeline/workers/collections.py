@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from pipeline.inputs.documents import Sifted, gone_block, read_documents
 from pipeline.inputs.readiness import readiness_of
 from pipeline.inputs.sieve import without_unchanged
-from pipeline.mongo import reading
+from pipeline.mongo import joined, reading
 from pipeline.mongo.changes import Stream
 from pipeline.mongo.client import Db
 from pipeline.mongo.reading import Page, Sieve, id_of, keys_in
@@ -30,9 +30,8 @@ class Collections:
         self._retrying = database.with_retries
         # The fingerprint of each document as it was last read for work, while a stream is followed.
         self._expected: dict[Id, bytes] = {}
-        self._streams: list[
-            Stream
-        ] = []  # Idle ones. A cancelled Listen may still be using its own.
+        # The idle streams. A cancelled Listen may still be using its own.
+        self._streams: list[Stream] = []
 
     def inspect(self, order: orders.Inspect) -> orders.Inspected:
         return self._retrying(lambda: reading.inspect(self._database.own, order))
@@ -42,6 +41,13 @@ class Collections:
         events = self._retrying(lambda: stream.listen(self._database.own, order))
         self._streams.append(stream)
         return events
+
+    def look_at_joined(self, order: orders.LookAtJoined) -> orders.JoinedStates:
+        db, states, have_changed = self._database.for_filters, {}, False
+        for name, before in order.states.items():
+            states[name], has_changed = self._retrying(partial(joined.state_of, db, name, before))
+            have_changed |= has_changed
+        return orders.JoinedStates(states, have_changed)
 
     def records(self, query: Query) -> Iterator[tuple[int, Any]]:
         pages = partial(self._page_after, query, limit=MOST_RECORDS)

@@ -68,6 +68,8 @@ class Input(Handler):
                 return self._collections.fetch(question)
             case orders.Listen():
                 return self._collections.listen(question)
+            case orders.LookAtJoined():
+                return self._collections.look_at_joined(question)
             case orders.Sweep():
                 return self._sweeping.sweep(question, f"{question.scratch}/gone-{input_task.id}")
             case orders.Enroll() | orders.NoteJudgement() | orders.NoteComplete() | orders.Look():

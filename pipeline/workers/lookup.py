@@ -7,7 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from pipeline.core.errors import Surroundings
-from pipeline.mongo.join import take_tallies
+from pipeline.mongo.join import take_collections, take_tallies
 from pipeline.protocol.messages import Processed, Task
 from pipeline.workers.assignment import Assignment
 from pipeline.workers.attempts import Attempts, blame_for, sort_out
@@ -42,4 +42,6 @@ class Lookup(Handler):
             assignment.fail,
             task.singly,
         )
-        return replace(assignment.send_on(), joins=take_tallies())
+        return replace(
+            assignment.send_on(), joins=take_tallies(), joined_collections=take_collections()
+        )

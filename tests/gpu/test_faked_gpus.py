@@ -300,7 +300,7 @@ def test_consumers_share_the_memory_fraction_which_holds_before_a_built_in_model
     tiny.save_model(model := project.folder / "model")
     project.job(f"""
         from pipeline.jobs.embed import Embed
-        from pipeline.workers import model
+        from pipeline.workers.consumers import model
 
         model.import_torch = lambda: __import__("fake_cuda")
 

@@ -150,7 +150,7 @@ def test_a_query_is_never_split(model):
         ({"into": "start", "passage_tokens": 50}, "in use"),
         ({"passage_tokens": -1}, "0 or more"),
         ({"passage_overlap": 5}, "needs a larger passage_tokens"),
-        ({"passage_tokens": 50, "merge": True}, "cannot merge"),
+        ({"passage_tokens": 50, "merge": True}, "cannot be used with"),
         ({"passage_tokens": 161}, "over the 160 that the model reads"),
         ({"passage_tokens": 6, "passage_overlap": 2, "prefix": "the tea "}, "take 6"),
     ],

@@ -1,6 +1,8 @@
 """How `embed` splits a long text."""
 
 import itertools
+import random
+import statistics
 
 import pytest
 from hypothesis import given
@@ -74,15 +76,29 @@ def test_passages_fit_and_cover_the_text_in_order(folders, text, kind, most, ove
         (" a b. c d.\n\ne f. g h. ", 0, ["a b. c d.", "e f. g h."]),
         ("a.\n\nb c d. e f g h i", 0, ["a.\n\nb c d.", "e f g h i"]),
         ("a! b c d e f g h i j.", 0, ["a!", "b c d e f g h i j."]),
-        ("a b c d e f g h i kettles", 0, ["a b c d e f g h i", "kettles"]),
         ("甲乙丙丁。戊己庚辛壬癸。", 0, ["甲乙丙丁。", "戊己庚辛壬癸。"]),
         ("甲乙丙丁。戊己庚辛壬癸。", 2, ["甲乙丙丁。", "丁。戊己庚辛壬癸。"]),
-        ("a b c d e f g h i j k l", 3, ["a b c d e f g h i j", "h i j k l"]),
+        ("a b c d.\n\n# e\n\nf g h i.", 0, ["a b c d.", "# e\n\nf g h i."]),
+        ("| a. b. c |\n| d. e |", 0, ["| a. b. c |", "| d. e |"]),
     ],
 )
 def test_a_passage_ends_at_the_best_break(folders, text, overlap, passages):
     job = Embed(model=folders[0], passage_tokens=12, passage_overlap=overlap)
     assert [item["fields"]["text"] for item in job.preprocess({"text": text})] == passages
+
+
+@pytest.mark.parametrize("ending", [". ", " ", ".\n\n"])
+def test_an_edit_leaves_distant_passages_as_they_were(folders, ending):
+    job, chance = Embed(model=folders[0], passage_tokens=60), random.Random(0)
+    sentences = [f"{text} {n}{ending}" for n, text in enumerate(tiny.texts(600, 12))]
+
+    def passages(sentences):
+        return {item["fields"]["text"] for item in job.preprocess({"text": "".join(sentences)})}
+
+    before, counts = passages(sentences), []
+    for at in chance.sample(range(600), 20):
+        counts.append(len(passages([*sentences[:at], f"tea{ending}", *sentences[at:]]) - before))
+    assert len(before) > 100 and statistics.median(counts) <= 2 and max(counts) <= 6
 
 
 @pytest.mark.parametrize(

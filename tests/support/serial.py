@@ -14,7 +14,7 @@ JOB = """
         key, thread_safe = "id", True
 
         def preprocess(self, record):
-            at("preprocess", record)
+            at("preprocess", record).pop("id")  # So that items repeat, for reuse.
             if "parts" not in record:
                 return record
             parts = range(record["parts"])

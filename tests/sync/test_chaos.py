@@ -11,7 +11,7 @@ import pytest
 from pymongo.errors import PyMongoError
 
 from tests.support.servers import Mongod, ReplicaSet
-from tests.sync.conftest import loud
+from tests.sync.conftest import JOB, loud
 
 FAULTS = {"worker": 6, "sync": 2, "primary": 1}
 WHERE = "--where", '{"hidden": {"$ne": true}}'
@@ -54,6 +54,11 @@ def test_once_it_is_quiet_the_results_are_those_of_a_fresh_run(project, mode, in
         articles, chance = project.db.articles, random.Random(f"{mode} {in_place}")
         articles.insert_many({"_id": n, "text": "first"} for n in range(100, 3000))
         words = "sync", "--from", "articles", *WHERE, *["--in-place"] * in_place
+        if in_place == (mode == "stream"):  # The fresh run that it must agree with reuses nothing.
+            project.job(
+                JOB.format(attributes="").replace("else record", 'else {"text": record["text"]}')
+            )
+            words += ("--reuse",)
         sync, writer = project.start(*words), Writer(articles, chance.random(), not in_place)
         writer.start()
         plan, dealt = list(Counter(FAULTS).elements()), Counter()

@@ -1,5 +1,7 @@
 """`pipeline.batched` in real workers."""
 
+import re
+
 JOB = """
     import numpy as np
     import pipeline
@@ -50,7 +52,7 @@ def test_calls_are_joined_and_only_the_guilty_fail_through_kills_and_lack_of_mem
 
 def test_a_script_joins_keras_calls_and_tensorflow_tensors(project):
     script = project.python("""
-        import functools, json, numpy as np, pipeline
+        import functools, json, sys, numpy as np, pipeline
 
         @functools.cache
         def load():
@@ -61,21 +63,25 @@ def test_a_script_joins_keras_calls_and_tensorflow_tensors(project):
 
         @pipeline.batched
         def predict(rows, **how):
-            return load().predict(rows, **how), [len(rows)] * len(rows)
+            print("arrays", len(rows), file=sys.stderr)
+            return load().predict(rows, **how)
 
-        call = pipeline.batched(lambda rows: (load()(rows)[0], [len(rows)] * len(rows)))
+        @pipeline.batched
+        def call(rows):
+            print("tensors", len(rows), file=sys.stderr)
+            return load()(rows)[0]
 
         def f3(a):
             import tensorflow as tf
-            (_, thrice), [size] = predict(np.full((1, 2), a["n"], "f4"), verbose=0)
-            sixfold, [other_size] = call(tf.constant(thrice))
-            return float(sixfold[0, 1]), min(size, other_size)
+            _, thrice = predict(np.full((1, 2), a["n"], "f4"), verbose=0)
+            return float(call(tf.constant(thrice))[0, 1])
 
         job = pipeline.Job.from_functions(infer=f3)
-        print(json.dumps(list(pipeline.map(job, ({"n": n} for n in range(40))))))
+        print(json.dumps(list(pipeline.map(job, ({"n": n} for n in range(20))))))
     """)
-    values, sizes = zip(*script.json, strict=True)
-    assert values == tuple(range(0, 240, 6)) and max(sizes) > 4
+    assert script.json == list(range(0, 120, 6)) and "not joined" not in script.stderr
+    for kind in ("arrays", "tensors"):
+        assert max(map(int, re.findall(rf"{kind} (\d+)", script.stderr))) > 4
 
 
 def test_try_says_whether_calls_were_joined(project):

@@ -7,10 +7,14 @@ from tests.support import serial
 KEYS = 40
 
 
-@pytest.mark.parametrize(("seed", "merge"), [(1, False), (2, False), (3, True)])
-def test_any_sequence_of_runs_agrees_with_the_serial_model(project, seed, merge):
+@pytest.mark.parametrize(
+    ("seed", "merge", "reuse"), [(1, False, False), (2, False, True), (3, True, True)]
+)
+def test_any_sequence_of_runs_agrees_with_the_serial_model(project, seed, merge, reuse):
     chance = random.Random(seed)
     project.job(serial.JOB)
+    project.environment["PIPELINE_JOB__REUSE"] = str(reuse).lower()
+    reused = 0
     serial.forbid_planted_results(project.db)
     base = [{"_id": key, "own": key} for key in range(KEYS)] if merge else None
     if merge:
@@ -34,4 +38,6 @@ def test_any_sequence_of_runs_agrees_with_the_serial_model(project, seed, merge)
         where = f"seed {seed}, step {step}"
         assert command.status == int("failed" in expected), f"{where}: {command.stderr}"
         assert command.counts == expected, where
+        reused += command.json["reused"]
         assert serial.by_id(project.stored()) == model.documents(), where
+    assert bool(reused) == reuse

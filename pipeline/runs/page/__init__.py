@@ -7,7 +7,7 @@ from pathlib import Path
 import jinja2
 
 from pipeline.core import log
-from pipeline.core.summary import COUNTS
+from pipeline.core.summary import COUNTS, OUTSIDE_THE_SUM
 from pipeline.runs.history import MOST_CHANGES, load_history
 from pipeline.runs.page.causes import causes_of
 from pipeline.runs.page.charts import charts_of
@@ -82,7 +82,7 @@ def _counts(entry: Entry) -> dict[str, int]:
     summary, always = entry.summary, {"records", "stored", "failed"}
     if entry.request.mirror:
         always |= {"unchanged", "removed"}
-    counts = {name: getattr(summary, name) for name in (*COUNTS, "removed")}
+    counts = {name: getattr(summary, name) for name in (*COUNTS, *OUTSIDE_THE_SUM)}
     if summary.records > summary.finished:
         label = "to go" if entry.state == "running" else "not reached"
         counts[label] = summary.records - summary.finished

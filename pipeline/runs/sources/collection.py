@@ -132,7 +132,9 @@ class Collection(RecordSource):
             ids=ids,
             after=after,
             limit=limit,
-            only_changed=not (self.request.force or ledger.has_failures(presence.target)),
+            only_changed=not (
+                self.request.runs_every_record or ledger.has_failures(presence.target)
+            ),
             standing=self.standing,
         )
         fetched = yield from self._ask(order)

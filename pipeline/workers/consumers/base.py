@@ -4,15 +4,16 @@ import queue
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterable
 from itertools import repeat
 
 from msgspec.structs import replace
 
 from pipeline.policy.batching import Entry
-from pipeline.protocol.messages import Credit, Instruction, Task
+from pipeline.policy.reusing import ReuseGate
+from pipeline.protocol.messages import Credit, Instruction, Store, Task
 from pipeline.workers.assignment import Assignment
 from pipeline.workers.consumers.entries import assignment_of
+from pipeline.workers.consumers.reuse import Reuse
 from pipeline.workers.context import Context, Handler
 
 _REPORT_SECONDS = 0.25
@@ -24,8 +25,11 @@ class Consumer(Handler):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self.lock = threading.Condition()
-        self._arrivals: queue.SimpleQueue[Task] = queue.SimpleQueue()
-        self._received = self._held = self._finished = 0
+        self.reuse, self._gate = Reuse(context), ReuseGate()
+        # Looking up may wait for MongoDB, so it has a thread of its own, which calls go around.
+        self._to_look_up: queue.SimpleQueue[Task] = queue.SimpleQueue()
+        self._arrivals: queue.SimpleQueue[Task | Assignment] = queue.SimpleQueue()
+        self._received = self._held = self._finished = self._computed = 0
         self._busy_seconds = self._busy_at = self._reported_at = 0.0
         self._reported = Credit()
 
@@ -51,31 +55,44 @@ class Consumer(Handler):
 
     def start(self) -> None:
         self.context.start_thread(self._admit_forever)
+        self.context.start_thread(self._look_up_forever)
         with self.lock:
             self.report()
 
     def accept(self, message: Instruction) -> None:
         if isinstance(message, Task):
-            self._arrivals.put(message)
+            reuses = isinstance(message.destination, Store) and message.destination.reusing
+            (self._to_look_up if reuses else self._arrivals).put(message)
 
-    def admit(self, first: Task) -> None:
+    def admit(self, first: Task | Assignment) -> None:
         """Admit this task, and any others that have arrived."""
-        tasks = [first, *(self._arrivals.get() for _ in range(self._arrivals.qsize()))]
-        for task in tasks:
-            assignment = Assignment(self.context, task)
+        for each in [first, *(self._arrivals.get() for _ in range(self._arrivals.qsize()))]:
+            assignment = each if isinstance(each, Assignment) else Assignment(self.context, each)
             entries = self.entries_of(assignment, time.monotonic())
-            assignment.left = len(entries)
-            if not entries:
-                self.context.channel.send(assignment.send_on())
-            with self.lock:
-                self._received += task.items
-                self._held += len(entries)
-                self.enqueue(task, entries)
+            with self.lock:  # Or an item could end before its followers have been counted.
+                entries, following = (
+                    self.reuse.leaders_among(entries) if assignment.digests else (entries, 0)
+                )
+                assignment.left = left = len(entries) + following
+                self._received += assignment.task.items
+                self._held += left
+                self.enqueue(assignment.task, entries)
                 self.report()
                 self.lock.notify_all()
+            if not left:
+                self.context.channel.send(assignment.send_on())
 
-    def count_ended(self, ended: Iterable[Entry]) -> list[Assignment]:
-        """Returns the assignments that are now complete. Hold the lock."""
+    def count_ended(self, ended: list[Entry]) -> list[Assignment]:
+        """These have results or have failed. Returns the assignments that are now complete.
+
+        Hold the lock.
+        """
+        self._computed += len(ended)
+        if self.reuse.has_flights:
+            followers, new_leaders = self.reuse.after(ended)
+            ended = ended + followers
+            for entry in new_leaders:
+                self.enqueue(assignment_of(entry).task, [entry])
         complete = []
         for assignment, count in Counter(map(assignment_of, ended)).items():
             assignment.left -= count
@@ -109,6 +126,19 @@ class Consumer(Handler):
             finished=self._finished,
         )
         self.context.channel.send(self._reported)
+
+    def _look_up_forever(self) -> None:
+        gate, reuse = self._gate, self.reuse
+        while True:
+            task = self._to_look_up.get()
+            assert isinstance(task.destination, Store) and task.destination.reusing
+            gate.timed(self._busy_seconds, self._computed)
+            may_pause = task.destination.reusing.may_pause
+            if may_pause and not gate.lets_in(reuse.looked_for, reuse.found, time.monotonic()):
+                self._arrivals.put(task)
+                continue
+            reuse.look_up(assignment := Assignment(self.context, task))
+            self._arrivals.put(assignment)
 
     def _admit_forever(self) -> None:
         while True:

@@ -13,10 +13,11 @@ from pipeline.policy.batching import Entry
 from pipeline.policy.blame import split
 from pipeline.policy.recovery import Fault, Remedy, remedy_for
 from pipeline.protocol.messages import Poisoned
-from pipeline.records.columns import BatchItems, checked_columns
+from pipeline.records.columns import BatchItems, checked_columns, rows_of
 from pipeline.workers.attempts import Attempts, blame_for, one_each, sort_out
 from pipeline.workers.consumers.entries import fail_entry, hand_back, runs_of
 from pipeline.workers.consumers.model import Model
+from pipeline.workers.consumers.reuse import Reuse
 from pipeline.workers.context import Context
 from pipeline.workers.runtimes import faults
 
@@ -28,8 +29,8 @@ class Called(NamedTuple):
 
 
 class BatchRunner:
-    def __init__(self, context: Context, model: Model) -> None:
-        self._context, self._model = context, model
+    def __init__(self, context: Context, model: Model, reuse: Reuse) -> None:
+        self._context, self._model, self._reuse = context, model, reuse
         surroundings = Surroundings(self._blame, context.notice_once)
         self.attempts = Attempts(context.job, context.role.stage, surroundings)
         self._takes_turns = not context.info.thread_safe
@@ -53,7 +54,10 @@ class BatchRunner:
                     runtime.settle()
                     raise
             runs = runs if len(finished) == len(entries) else runs_of(finished)
-            hand_back(runs, fetch(), in_columns=isinstance(returned, Mapping))
+            fetched, in_columns = fetch(), isinstance(returned, Mapping)
+            if any(owner.digests for owner, _ in runs):
+                self._reuse.computed(finished, rows_of(fetched[0]) if in_columns else fetched)
+            hand_back(runs, fetched, in_columns)
         except BaseException as error:
             self.exit_if_poisoned(error)
             if fatal := as_fatal(error):

@@ -46,7 +46,7 @@ class DeviceConsumer(Consumer):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._model = Model(context)
-        self._runner = BatchRunner(context, self._model)
+        self._runner = BatchRunner(context, self._model, self.reuse)
         self._attempts = self._runner.attempts
         self._pace = Pace(context.role, self._attempts.one_at_a_time, time.monotonic())
         self._runner.may_overlap = self._model.on_gpu or self._pace.lanes > 1
@@ -97,7 +97,7 @@ class DeviceConsumer(Consumer):
                 self._pace.cores = message.count
             self.lock.notify_all()
 
-    def admit(self, first: Task) -> None:
+    def admit(self, first: Task | Assignment) -> None:
         # `length` may use what `infer` uses, such as a tokenizer.
         with self._runner.one_call if "length" in self.info.hooks else contextlib.nullcontext():
             super().admit(first)

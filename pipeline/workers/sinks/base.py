@@ -6,10 +6,12 @@ from typing import Any
 from pipeline.core.errors import BadRecord
 from pipeline.definition.spec import JobInfo
 from pipeline.mongo.bulk import Bulk
-from pipeline.mongo.documents import Part, common_mark
+from pipeline.mongo.documents import MODEL_INPUT, MODEL_OUTPUT, Part, common_mark
+from pipeline.mongo.stored_results import model_output, output_digest
 from pipeline.mongo.values import BsonEncoder
 from pipeline.protocol.orders import Stamp
 from pipeline.records.chunk import Chunk
+from pipeline.records.identity import NO_DIGEST
 
 _NO_STAMP = Stamp()
 
@@ -23,15 +25,28 @@ class Sink:
         self.mark = common_mark(info, stamp)
         self.unset_fields: set[str] = set()  # Fields that a merge had set, and has now removed.
 
-    def encode(self, result: Any, key: Any, fingerprint: bytes, part: Part | None) -> bytes:
-        """Raises BadRecord for a result that cannot be stored."""
+    def encode(
+        self, result: Any, key: Any, fingerprint: bytes, part: Part | None, digest: bytes = b""
+    ) -> bytes:
+        """Raises BadRecord for a result that cannot be stored. `digest` is of the model's input."""
         raise NotImplementedError
 
     def encode_all(
-        self, results: list[Any], keys: Iterable[Any], fingerprints: Iterable[bytes]
+        self,
+        results: list[Any],
+        keys: Iterable[Any],
+        fingerprints: Iterable[bytes],
+        digests: list[bytes],
     ) -> list[bytes] | None:
         """`encode` for many whole records. None if they must go one by one."""
         return None
+
+    def for_reuse(self, result: Any, digest: bytes) -> dict[str, bytes]:
+        """What a mark needs so that its result can be reused."""
+        if digest in (b"", NO_DIGEST):
+            return {}
+        output = model_output(self.info, result)
+        return {MODEL_INPUT: digest, MODEL_OUTPUT: output_digest(self.encoder, output)}
 
     def column(self, column: Any) -> Iterable[Any]:
         """The values that a column of results gives its rows."""

@@ -10,7 +10,9 @@ from pipeline.workers.sinks.base import Sink
 
 
 class Caller(Sink):
-    def encode(self, result: Any, key: Any, fingerprint: bytes, part: Part | None) -> bytes:
+    def encode(
+        self, result: Any, key: Any, fingerprint: bytes, part: Part | None, digest: bytes = b""
+    ) -> bytes:
         return pickled(result)
 
     def column(self, column: Any) -> Iterable[Any]:
@@ -18,5 +20,7 @@ class Caller(Sink):
 
 
 class JsonCaller(Caller):
-    def encode(self, result: Any, key: Any, fingerprint: bytes, part: Part | None) -> bytes:
+    def encode(
+        self, result: Any, key: Any, fingerprint: bytes, part: Part | None, digest: bytes = b""
+    ) -> bytes:
         return result_bytes(result)

@@ -4,14 +4,16 @@ from typing import Any
 
 from pipeline.definition.shipping import pickled
 from pipeline.mongo.bulk import Bulk
-from pipeline.mongo.documents import FINGERPRINT, Part, mark_path, part_id
+from pipeline.mongo.documents import FINGERPRINT, MODEL_INPUT, Part, mark_path, part_id
 from pipeline.records.chunk import Chunk, is_dropped
 from pipeline.workers.sinks.base import Sink, check_is_dict
 from pipeline.workers.sinks.merge import refuse_parts
 
 
 class Hook(Sink):
-    def encode(self, result: Any, key: Any, fingerprint: bytes, part: Part | None) -> bytes:
+    def encode(
+        self, result: Any, key: Any, fingerprint: bytes, part: Part | None, digest: bytes = b""
+    ) -> bytes:
         if self.info.writes_raw:
             return pickled(result)
         if self.info.merge:
@@ -25,12 +27,13 @@ class Hook(Sink):
         path = mark_path(self.info.name)
         statements: list[dict[str, Any]] = []
         records = zip(chunk.keys, chunk.fingerprints, chunk.values, strict=True)
-        for key, fingerprint, value in records:
+        for index, (key, fingerprint, value) in enumerate(records):
             query = {"_id": {"$eq": key}}
             if is_dropped(value):
                 statements.append({"q": query, "u": {"$unset": {path: ""}}})
             else:
                 mark = {**self.mark, FINGERPRINT: fingerprint}
+                mark |= {MODEL_INPUT: chunk.digests[index]} if chunk.digests else {}
                 statements.append({"q": query, "u": {"$set": {path: mark}}, "upsert": True})
         bulk.update(statements)
         return {}

@@ -38,20 +38,30 @@ class Merging(NamedTuple):
     document: dict[str, Any]  # What is to be merged, with this job's mark.
 
 
+class _Result(dict[str, Any]):
+    for_reuse: dict[str, bytes]  # It is of the whole result, before any field is left out.
+
+
 def refuse_parts(part: Part | None) -> None:
     if part:
         raise BadRecord("Parts cannot merge. Turn merge off, or return one item a record.")
 
 
 class Merge(Sink):
-    def encode(self, result: Any, key: Any, fingerprint: bytes, part: Part | None) -> bytes:
+    def encode(
+        self, result: Any, key: Any, fingerprint: bytes, part: Part | None, digest: bytes = b""
+    ) -> bytes:
         refuse_parts(part)
         check_is_dict(result)
         check_names(result, merging=True)
         return self.encoder.encode(dict(result))
 
     def encode_all(
-        self, results: list[Any], keys: Iterable[Any], fingerprints: Iterable[bytes]
+        self,
+        results: list[Any],
+        keys: Iterable[Any],
+        fingerprints: Iterable[bytes],
+        digests: list[bytes],
     ) -> list[bytes] | None:
         return self.encoder.encode_all(results) if have_sound_names(results, True) else None
 
@@ -69,10 +79,12 @@ class Merge(Sink):
         """
         kept = [index for index, value in enumerate(chunk.values) if not is_dropped(value)]
         data = b"".join(chunk.values[index] for index in kept)
-        results = dict(zip(kept, bson.decode_all(data, bulk.collection.codec_options), strict=True))
-        for result in results.values():
+        decoded = bson.decode_all(data, bulk.collection.codec_options)
+        results = dict(zip(kept, map(_Result, decoded), strict=True))
+        for index, result in results.items():
             result.pop("_id", None)
             result.pop(BOOKKEEPING, None)
+            result.for_reuse = self.for_reuse(result, chunk.digests[index]) if chunk.digests else {}
         dropped = [index for index in range(len(chunk.keys)) if index not in results]
         refused = remove_merged(bulk, self.info.name, [chunk.keys[index] for index in dropped])
         errors = {dropped[at]: error for at, error in refused.items()}
@@ -118,6 +130,7 @@ class Merge(Sink):
             FINGERPRINT: chunk.fingerprints[index],
             MERGED_FIELDS: list(result),
             KEPT_FIELDS: [name for name in there if name not in added],
+            **result.for_reuse,
             **more,
         }
         key = document["_id"]

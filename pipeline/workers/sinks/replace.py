@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from itertools import count
 from typing import Any
 
+from pipeline.core.errors import BadRecord
 from pipeline.mongo.bulk import DUPLICATE_KEY, NEW, Bulk, explained
 from pipeline.mongo.documents import (
     BOOKKEEPING,
@@ -54,16 +55,22 @@ _REPLACEMENT = {"$cond": [_IS_UNSHARED, NEW, _SHARED]}
 
 
 class Replace(Sink):
-    def encode(self, result: Any, key: Any, fingerprint: bytes, part: Part | None) -> bytes:
+    def encode(
+        self, result: Any, key: Any, fingerprint: bytes, part: Part | None, digest: bytes = b""
+    ) -> bytes:
         check_is_dict(result)
         check_names(result, merging=False)
-        mark = {**self.mark, FINGERPRINT: fingerprint}
+        mark = self.mark | {FINGERPRINT: fingerprint} | self.for_reuse(result, digest)
         if part:
             key, mark[PART_COUNT] = part_id(key, part[0]), part[1]
         return self.encoder.encode({**result, "_id": key, BOOKKEEPING: {self.info.name: mark}})
 
     def encode_all(
-        self, results: list[Any], keys: Iterable[Any], fingerprints: Iterable[bytes]
+        self,
+        results: list[Any],
+        keys: Iterable[Any],
+        fingerprints: Iterable[bytes],
+        digests: list[bytes],
     ) -> list[bytes] | None:
         if not have_sound_names(results, merging=False):
             return None
@@ -73,6 +80,11 @@ class Replace(Sink):
             {"_id": key, **result, "_id": key, BOOKKEEPING: {name: {**common, FINGERPRINT: own}}}  # noqa: F601
             for result, key, own in zip(results, keys, fingerprints, strict=True)
         ]
+        try:
+            for document, result, digest in zip(documents, results, digests, strict=False):
+                document[BOOKKEEPING][name] |= self.for_reuse(result, digest)
+        except BadRecord:
+            return None
         return self.encoder.encode_all(documents)
 
     def write(self, bulk: Bulk, chunk: Chunk) -> dict[int, str]:
