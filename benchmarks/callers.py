@@ -10,9 +10,10 @@ TOKEN = "benchmark"
 WARMING_SECONDS = 3
 
 
-def call(port, texts, callers, seconds, pause=0.0):
+def call(port, texts, callers, seconds, pause=0.0, warm_up=WARMING_SECONDS):
     """Each waits for its answer, and calls again after `pause`. Returns the waits by status."""
-    return asyncio.run(_call(port, list(map(_request, texts)), callers, seconds, pause))
+    requests = list(map(_request, texts))
+    return asyncio.run(_call(port, requests, callers, seconds, pause, warm_up))
 
 
 def _request(text):
@@ -22,7 +23,7 @@ def _request(text):
     return (head + body).encode()
 
 
-async def _call(port, requests, callers, seconds, pause):
+async def _call(port, requests, callers, seconds, pause, warm_up):
     async def caller(number):
         reader, writer = await asyncio.open_connection("127.0.0.1", port)
         await asyncio.sleep(pause * number / callers)
@@ -38,6 +39,6 @@ async def _call(port, requests, callers, seconds, pause):
                 await asyncio.sleep(max(0, started + pause - now))
         writer.close()
 
-    waits, begin = defaultdict(list), time.monotonic() + WARMING_SECONDS
+    waits, begin = defaultdict(list), time.monotonic() + warm_up
     await asyncio.gather(*map(caller, range(callers)))
     return waits

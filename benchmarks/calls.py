@@ -1,11 +1,13 @@
 """Times calls: alone, beside bulk work, in a flood, and against LitServe and Celery."""
 
 import argparse
+import gzip
 import json
+import socket
 import statistics
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from benchmarks import servers
 from benchmarks.arena import DATABASE, PRODUCT_COMMAND, job_flags, open_arena
@@ -28,10 +30,10 @@ PEER_SETTINGS = {
 
 
 @contextmanager
-def daemon(arena, job):
+def daemon(arena, job, prefix=()):
     arena.clear()
     port, uri = servers.free_port(), servers.mongo_uri(arena.mongo_port)
-    command = [*PRODUCT_COMMAND, "daemon", *job, "--uri", uri, "--database", DATABASE]
+    command = [*prefix, *PRODUCT_COMMAND, "daemon", *job, "--uri", uri, "--database", DATABASE]
     command += ["--state-dir", arena.state_dir, "--set", f"daemon.address=127.0.0.1:{port}"]
     with servers.running(command, "Ready.", {"PIPELINE_DAEMON__TOKEN": TOKEN}) as process:
         process.port = port
@@ -84,6 +86,53 @@ def flood(arena, texts):
     )
 
 
+def neighbours(arena, texts):
+    """The service has 256 descriptors and 500 MB, and a record takes 4 ms."""
+
+    def begun(port, length, body, more=""):
+        connection = socket.create_connection(("127.0.0.1", port))
+        head = f"POST /v1/call HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {TOKEN}\r\n{more}"
+        with suppress(ConnectionError):
+            connection.sendall(f"{head}Content-Length: {length}\r\n\r\n".encode() + body)
+        return connection
+
+    def whole(port, records):
+        body = json.dumps({"records": records}).encode()
+        return begun(port, len(body), body)
+
+    def zipped(port, body):
+        body = gzip.compress(body)
+        return begun(port, len(body), body, "Content-Encoding: gzip\r\n")
+
+    kinds = {
+        "300 idle connections": lambda port: [
+            socket.create_connection(("127.0.0.1", port)) for _ in range(300)
+        ],
+        "a call of 12,000 records": lambda port: [whole(port, [{}] * 12_000)],
+        "four calls of 256": lambda port: [whole(port, [{}] * 256) for _ in range(4)],
+        "an unread reply of 140 MB": lambda port: [whole(port, [{"reply": 10**6}] * 140)],
+        "three stalled uploads of 43 MiB": lambda port: [
+            begun(port, 2**26, b" " * 43 * 2**20) for _ in range(3)
+        ],
+        "a gzip of 33 million records": lambda port: [
+            zipped(port, b'{"records":[' + b"0," * 33_000_000 + b"0]}")
+        ],
+        "a gzip of one record with 22 million lists": lambda port: [
+            zipped(port, b'{"records":[{"a":[' + b"[]," * 22_000_000 + b"[]]}]}")
+        ],
+    }
+    job = [*job_flags("slow"), "--set", "limits.memory_bytes=500000000"]
+    for name, start in kinds.items():
+        with daemon(arena, job, ["prlimit", "--nofile=256"]) as service:
+            call(service.port, texts, 1, 0.1, warm_up=0)
+            connections = start(service.port)
+            waits = call(service.port, texts, 1, 3, warm_up=0)
+            for each in connections:
+                each.close()
+        median, refused = percentile(waits[200], 0.5), len(waits[429])
+        yield f"One caller beside {name}", f"median {median:.0f} ms; {refused} refused"
+
+
 def ours(arena, texts, model, _):
     with daemon(arena, JOBS[model]) as service:
         return call(service.port, texts, CALLERS, SECONDS)[200]
@@ -120,7 +169,7 @@ def against_peers(arena, texts, rounds):
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.calls", description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    parts = {each.__name__: each for each in (alone, beside_bulk, flood, against_peers)}
+    parts = {each.__name__: each for each in (alone, beside_bulk, flood, neighbours, against_peers)}
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     arguments = parser.parse_args()
     go_offline(needs_model=True, must_isolate=False)

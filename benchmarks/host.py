@@ -21,13 +21,16 @@ FEW = 2_000  # A run of these is subtracted, as start-up is paid once.
 
 
 def short_texts(count):
-    words, chance = " ".join(real_texts(2_000)).split(), random.Random(0)
-    for number in range(count):
+    """They are distinct, so that reuse saves nothing."""
+    words, chance, texts = " ".join(real_texts(2_000)).split(), random.Random(0), {}
+    while len(texts) < count:
         start = chance.randrange(len(words) - MOST_WORDS)
-        yield {"id": number, "text": " ".join(words[start : start + chance.randint(3, MOST_WORDS)])}
+        text = " ".join(words[start : start + chance.randint(3, MOST_WORDS)])
+        texts[text.lower()] = text
+    return ({"id": number, "text": text} for number, text in enumerate(texts.values()))
 
 
-def cpu_seconds(arena, count):
+def cpu_seconds(arena, count, *flags):
     path, gpus = arena.folder / f"short-{count}.jsonl", arena.folder / "gpus.json"
     if not path.exists():
         write_lines(path, short_texts(count))
@@ -39,7 +42,7 @@ def cpu_seconds(arena, count):
     command = [*PRODUCT_COMMAND, "run", path, *job_flags("instant"), "--database", DATABASE]
     command += ["--uri", servers.mongo_uri(arena.mongo_port), "--state-dir", arena.state_dir]
     watcher, before = CpuTimes(), sum(mongod.cpu_times()[:2])
-    measure(command, environment, watcher)
+    measure([*command, *flags], environment, watcher)
     seconds = Counter({"mongod": sum(mongod.cpu_times()[:2]) - before})
     for title, own in watcher.by_process.values():
         seconds[title.removeprefix("pipeline: ") if "pipeline: " in title else "supervisor"] += own

@@ -7,15 +7,18 @@ import random
 import re
 import statistics
 
+from benchmarks import host
 from benchmarks.arena import DATABASE, PRODUCT_COMMAND, open_arena
 from benchmarks.isolation import go_offline
 from benchmarks.measure import PeakMemory, measure
+from benchmarks.peers import exported
 from benchmarks.records import PRODUCT_COUNT, make_records, write_lines
 from benchmarks.servers import mongo_uri
 from benchmarks.workloads import RESULTS
 from pipeline.jobs.embed import Embed
 
 EDITS = 100
+INSTANT_TEXTS = 200_000
 TEXTS, DISTINCT = 20_000, 2_000
 SENTENCE = re.compile(r"[A-Z][^.!?]{20,300}[.!?]\s")
 
@@ -49,7 +52,7 @@ def edits(arena):
     sizes = [len(each) for each in originals.values()]
     fill = statistics.mean(len(tokens) / 4 for each in originals.values() for tokens in each)
     yield (
-        f"One sentence added, changed or deleted, in texts of {min(sizes)} to {max(sizes)} passages",
+        f"A sentence added, changed or deleted, in texts of {min(sizes)} to {max(sizes)} passages",
         f"new passages: median {statistics.median(counts):g}, 90th percentile "
         f"{sorted(counts)[EDITS * 9 // 10]}, most {max(counts)}; a passage has {fill:.0f} tokens",
     )
@@ -81,7 +84,7 @@ def repeats(arena):
             summaries.append(command(arena, "run", file, *job))
         computed = TEXTS - sum(each["reused"] for each in summaries)
         seconds = sum(each["wall"] for each in summaries)
-        yield f"{TEXTS:,} texts in {runs} runs", f"{computed:,} computed, in {seconds:.1f} s"
+        yield f"{TEXTS:,} texts; runs: {runs}", f"{computed:,} computed, in {seconds:.1f} s"
     # The script's time follows its input, apart from its start, which a second size cancels.
     few, more = (arena.run("openvino-float32", "embed", n).seconds for n in (500, DISTINCT))
     seconds = few + (more - few) * (TEXTS - 500) / (DISTINCT - 500)
@@ -95,13 +98,18 @@ def nothing_repeats(arena, rounds=5):
     ratios = [seconds("") / seconds("--no-reuse") for _ in range(rounds)]
     yield "MiniLM, distinct texts", f"{statistics.median(ratios):.3f}× the time of --no-reuse"
 
+    def instant(*flags):
+        return sum(host.cpu_seconds(arena, INSTANT_TEXTS, *flags).values())
+
+    ratios = [instant() / instant("--no-reuse") for _ in range(rounds)]
+    yield "The instant network", f"{statistics.median(ratios):.3f}× the CPU time of --no-reuse"
+
 
 def refresh(arena, count=5000):
     arena.run("pipeline", "balanced", count, flags=["--reuse"])
     changed = list(range(0, PRODUCT_COUNT, 100))
     affected = sum(each["product_id"] in changed for each in make_records("balanced", count))
     arena.db.products.update_many({"_id": {"$in": changed}}, {"$set": {"changed": True}})
-    arena.verifies = False
     measured = arena.run("pipeline", "balanced", count, clear=False, flags=["--reuse", "--refresh"])
     arena.db.products.update_many({}, {"$unset": {"changed": ""}})
     computed = count - json.loads(measured.output)["reused"]
@@ -135,6 +143,8 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.reuse", description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     arguments = parser.parse_args()
+    if "repeats" in arguments.parts:
+        exported.download()
     go_offline(needs_model=True, must_isolate=False)
     print("| Measured | Result |\n|---|---|")
     with open_arena(with_redis=False) as arena:

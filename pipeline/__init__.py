@@ -5,7 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from pipeline.api import map, run, search, sync
-    from pipeline.core.errors import CannotFinish, PipelineError, RecordError, UsageError
+    from pipeline.core.errors import (
+        CannotFinish,
+        PipelineError,
+        RecordError,
+        RetryLater,
+        UsageError,
+    )
     from pipeline.core.summary import Summary
     from pipeline.definition.batched.wrapper import batched
     from pipeline.definition.job import Job
@@ -18,6 +24,7 @@ __all__ = [
     "Job",
     "PipelineError",
     "RecordError",
+    "RetryLater",
     "Summary",
     "UsageError",
     "batched",
@@ -36,6 +43,7 @@ _HOMES = {
     "Job": "definition.job",
     "PipelineError": "core.errors",
     "RecordError": "core.errors",
+    "RetryLater": "core.errors",
     "Summary": "core.summary",
     "UsageError": "core.errors",
     "batched": "definition.batched.wrapper",

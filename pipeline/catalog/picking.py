@@ -13,7 +13,6 @@ from pipeline.records.identity import short_digest
 
 
 def spells_out_a_job(settings: Settings) -> bool:
-    """`--job-name` without `--job` picks from the catalog, whatever job the config file has."""
     """Whether the job is to be loaded, and not picked from the catalog.
 
     `--job-name` without `--job` picks from the catalog, whatever job the config file has.

@@ -22,7 +22,7 @@ _IDS_AN_UPDATE = 200
 
 def adopt_older_results(db: Db, info: JobInfo, revisions: Revisions) -> list[str]:
     """Returns remarks for the user."""
-    if not (facts := info.built_in) or info.custom_write:
+    if not (facts := info.built_in) or info.custom_write or facts.url:
         return []
     results = primary(db)[info.collection]
     is_named_by_us = info.name == facts.name_when_merging and info.name.split(":")[0] == "embed"

@@ -57,6 +57,8 @@ def view(status: dict[str, Any], width: int, listed: int = _LISTED) -> Group:
     if status["stages"]:
         parts += ["", _stages(status, width >= _WIDE_FOR_STAGES, bool(running))]
     parts += map(_device, status["devices"])
+    if remote := status.get("remote"):
+        parts.append(_remote(remote))
     if status["bottleneck"]:
         label = "Bottleneck" if running else "Busiest stage of the latest run"
         parts.append(f"{label}: {status['bottleneck']}")
@@ -136,6 +138,13 @@ def _device(device: dict[str, Any]) -> Text:
             used = total - device["memory_free_bytes"]
             facts.append(f"{log.size(used)} of {log.size(total)} used")
     return _line(f"{device['name']}: {', '.join(facts)}")
+
+
+def _remote(remote: dict[str, Any]) -> str:
+    return (
+        f"Remote model: {remote['in_flight']:,} of {log.amount(remote['calls_at_once'], 'call')} "
+        f"in flight, {remote['refused']:,} refused"
+    )
 
 
 def _table(*names: str, left: tuple[str, ...]) -> Table:

@@ -28,7 +28,7 @@ _FLAGS: dict[str, tuple[Any, str, str]] = {
     "job": (
         str,
         "JOB",
-        "embed, classify, embed-images, classify-images, FILE.py[:NAME] or MODULE:NAME.",
+        "embed, classify, embed-images, classify-images, prompt, FILE.py[:NAME] or MODULE:NAME.",
     ),
     "job_name": (str, "NAME", "The name under which its results are stored."),
     "option": (list[str], "NAME=VALUE", "An option of the job. Repeatable."),

@@ -1,11 +1,13 @@
 """Errors that users read. Each message names the cause and, where there is one, the remedy."""
 
 import difflib
+import math
 import traceback
 from collections.abc import Callable, Iterable
 from enum import Enum, auto
+from numbers import Real
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 _PACKAGE = str(Path(__file__).parent.parent) + "/"
 _ERROR_CHARACTERS = 2_000
@@ -71,6 +73,29 @@ class BadRecord(Exception):
     """One record cannot go on. The message is complete without a traceback."""
 
 
+class RetryLater(Exception):
+    """Raise this in a hook when a server is busy. No record is blamed: the call is made again,
+    after `seconds` if they are given, and fewer calls are made at once."""
+
+    def __init__(self, seconds: float | None = None) -> None:
+        is_time = isinstance(seconds, Real) and 0 <= float(seconds) < math.inf
+        if seconds is not None and not is_time:
+            raise UsageError(f"RetryLater takes a number of seconds or None, not {seconds!r}.")
+        super().__init__(seconds)
+        self.seconds = None if seconds is None else float(seconds)
+        self._cause = ""
+
+    def because(self, cause: str) -> Self:
+        self._cause = cause
+        return self
+
+    @property
+    def cause(self) -> str:
+        """It names only the type of a user's error, as that one's text may repeat a key."""
+        behind = f", after {type(self.__context__).__name__}" if self.__context__ else ""
+        return self._cause or f"a hook raised RetryLater{behind}"
+
+
 class RecordError(PipelineError):
     """A record failed in `pipeline.map`. `index` counts from 0."""
 
@@ -116,6 +141,13 @@ def describe(error: BaseException) -> str:
     if isinstance(error, ModuleNotFoundError) and error.name in _EXTRAS:
         text += f". {install_hint(_EXTRAS[error.name])}"
     return _storable(text)
+
+
+def gave_up_retrying(reason: str, seconds: float) -> CannotFinish:
+    return CannotFinish(
+        f"Gave up waiting for {reason}: no call has succeeded for {seconds:g} s. Run again to "
+        "resume. limits.retry_seconds sets how long to wait."
+    )
 
 
 def install_hint(extra: str) -> str:

@@ -89,6 +89,9 @@ class LimitSettings(Struct, frozen=True):
     record_bytes: Annotated[int, Meta(ge=1, le=2**29)] = 64 * 2**20
     call_seconds: Seconds = 600.0
     load_seconds: Seconds = 1800.0
+    retry_seconds: Seconds = 3600.0
+    calls_at_once: Annotated[int, Meta(ge=1, le=4096)] | Literal["auto"] = "auto"
+    calls_per_minute: Annotated[float, Meta(gt=0)] | None = None
 
 
 class DaemonSettings(Struct, frozen=True):

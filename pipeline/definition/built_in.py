@@ -4,6 +4,7 @@ Users subclass the built-in jobs, and any method that we put on those classes co
 of theirs. So each job keeps this object under one reserved name, and the engine talks to that.
 """
 
+from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
@@ -21,12 +22,15 @@ class BuiltInFacts(Struct, frozen=True):
     revision: str  # As the option gives it.
     is_subclass: bool
     options: bytes  # The JSON of those that were set. A subclass's may be secret, so it has none.
-    input_field: str  # That holds the text or the image, unless a subclass finds it by itself.
+    input_fields: tuple[str, ...]  # Those that the model reads, unless a subclass finds its input.
     name_when_merging: str  # Each `into` makes another job, so that their fields all stay.
+    url: str = ""  # Of a remote model.
+    schema: str = ""  # The JSON Schema of its answers, as it is in the fingerprint.
 
 
 class BuiltIn:
     pinned_revision = ""  # That of the stored results. The engine sets it before any hook runs.
+    settled: BuiltInFacts | None = None  # In a worker: what the job said when the run began.
     vector_field = ""  # Only a job that has one can be searched.
 
     def facts(self) -> BuiltInFacts:
@@ -35,8 +39,8 @@ class BuiltIn:
     def check_options(self) -> None:
         """Refuse values that their types allow, but that cannot work."""
 
-    def unsalted(self, given: Collection[str]) -> set[str]:
-        """The options that stay out of the fingerprint. `given` are those in the settings."""
+    def salted(self, options: dict[str, Any], given: Collection[str]) -> dict[str, Any]:
+        """The options as they go into the fingerprint. `given` are those in the settings."""
         raise NotImplementedError
 
     def reads(self) -> list[str]:
@@ -58,7 +62,7 @@ class BuiltIn:
         return ""
 
     def is_lean(self) -> bool:
-        """Whether the three methods below may stand in for the hooks `length` and `infer`."""
+        """Whether `divide`, `lengths` and `columns` or `row` may stand in for the hooks."""
         raise NotImplementedError
 
     def divide(self, items: list[Any]) -> tuple[list[Any], list[Any]]:
@@ -70,6 +74,17 @@ class BuiltIn:
 
     def columns(self, inputs: list[Any]) -> Columns:
         raise NotImplementedError
+
+    async def row(self, model_input: Any) -> dict[str, Any]:
+        """A remote model has this in place of `columns`."""
+        raise NotImplementedError
+
+    def take_counts(self) -> Counter[str]:
+        """What to add to the summary, since this was last asked."""
+        return Counter()
+
+    async def close(self) -> None:
+        """Close the connections to a remote model."""
 
     def query_item(self, query: str) -> dict[str, Any]:
         """What `infer` takes for a search's query."""

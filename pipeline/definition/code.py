@@ -1,6 +1,7 @@
 """Tells a user's code from a library's, and finds the names that it uses."""
 
 import functools
+import inspect
 import sysconfig
 from types import CodeType
 
@@ -18,3 +19,10 @@ def with_inner_code(code: CodeType) -> list[CodeType]:
 
 def names_in(code: CodeType) -> set[str]:
     return {name for each in with_inner_code(code) for name in each.co_names}
+
+
+def is_async(function: object) -> bool:
+    """Also for an object whose `__call__` is."""
+    return callable(function) and any(
+        map(inspect.iscoroutinefunction, (function, type(function).__call__))
+    )

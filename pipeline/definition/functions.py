@@ -7,6 +7,7 @@ from types import GeneratorType
 from typing import Any
 
 from pipeline.core.errors import UsageError
+from pipeline.definition.code import is_async
 from pipeline.definition.shipping import ship, unship
 from pipeline.definition.snapshots import snapshot
 
@@ -38,6 +39,9 @@ class LoopFunctions:
         for hook, function in given.items():
             if not callable(function):
                 raise UsageError(f"from_functions: {hook} must be a function, not {function!r}.")
+            if is_async(function) and hook != "infer":
+                raise UsageError(f"from_functions: {hook} is async, as only infer may be.")
+        self._infer_is_async = is_async(given.get("infer"))
         self.steps = {hook: _Step(function) for hook, function in given.items()}
         self.source_files = [caller["__file__"]] if "__file__" in caller else []
         self.script_name = _module_name(caller)
@@ -45,7 +49,8 @@ class LoopFunctions:
 
     def hooks(self) -> dict[str, Function]:
         names = [*self.steps, "load_model"] if "infer" in self.steps else self.steps
-        return {name: getattr(self, name) for name in names}
+        hooks = {name: getattr(self, name) for name in names}
+        return hooks | {"infer": self.infer_async} if self._infer_is_async else hooks
 
     def prepare(self) -> None:
         if "preprocess" in self.steps:
@@ -71,6 +76,9 @@ class LoopFunctions:
 
     def infer(self, items: list[Any]) -> list[Any]:
         return [self.steps["infer"].function(*self.infer_arguments(item)) for item in items]
+
+    async def infer_async(self, items: list[Any]) -> list[Any]:
+        return [await self.steps["infer"].function(*self.infer_arguments(each)) for each in items]
 
     def infer_arguments(self, item: Any) -> tuple[Any, ...]:
         if "lookup" in self.steps:

@@ -1,7 +1,7 @@
 """The class that users subclass."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -68,8 +68,11 @@ class Job:
         """The item's size, such as its tokens. Like lengths are batched together."""
         return 1
 
-    def infer(self, items: list[Any]) -> list[Any] | dict[str, Any]:
-        """Run the model. Return one dict for each item, in order, or one dict of columns."""
+    def infer(self, items: list[Any]) -> list[Any] | dict[str, Any] | Awaitable[Any]:
+        """Run the model. Return one dict for each item, in order, or one dict of columns.
+
+        Define it with `async def` to call a remote model, many times at once.
+        """
         return items
 
     def write(self, db: "Database[Any]", documents: list[Any]) -> None:

@@ -20,6 +20,7 @@ from pipeline.core.errors import PipelineError, UsageError, describe, suggestion
 from pipeline.core.settings import Typed
 from pipeline.definition.batched.wrapper import unwrapped
 from pipeline.definition.built_in import built_in_of, is_our_code
+from pipeline.definition.code import is_async
 from pipeline.definition.functions import functions_of
 from pipeline.definition.job import HOOKS, INPUT_FOLDER, Job, hooks_of
 from pipeline.definition.mistakes import check_attributes, check_hooks, check_spelling
@@ -89,8 +90,7 @@ class LoadedJob:
         built_in, functions = built_in_of(job), functions_of(job)
         if built_in:
             built_in.check_options()
-            for name in built_in.unsalted(self._spec.overrides.options):
-                options.pop(name, None)
+            options = built_in.salted(options, self._spec.overrides.options)
         is_lean = bool(built_in and built_in.is_lean())
         return JobInfo(
             **own,
@@ -103,6 +103,7 @@ class LoadedJob:
             label=self._spec.overrides.use or type(job).__name__,
             is_named_after_script=bool(functions and job.name == functions.script_name),
             lean=is_lean,
+            is_async=is_async(job.infer),
             reuses_by_default=is_our_code(job.infer),
             made_fields=built_in.made_fields() if built_in and is_lean else (),
             made_with=_made_with(job, options) if built_in and built_in.vector_field else b"",

@@ -8,7 +8,7 @@ from collections.abc import Collection
 from typing import Any
 
 from pipeline.core.errors import UsageError
-from pipeline.definition.code import names_in
+from pipeline.definition.code import is_async, names_in
 from pipeline.definition.job import HOOKS, Job, hooks_of
 
 _ELSEWHERE = {  # What other frameworks call the hooks.
@@ -62,8 +62,10 @@ def check_hooks(job: Job) -> None:
             inspect.signature(method).bind(*expected[1:])
         except TypeError:
             raise UsageError(f"Define the hook as {hook}({', '.join(expected)}).") from None
-        if inspect.iscoroutinefunction(method) or inspect.isasyncgenfunction(method):
-            raise UsageError(f"The hook {hook} is async. Define it with a plain def.")
+        if inspect.isasyncgenfunction(method):
+            raise UsageError(f"The hook {hook} is async and yields. Return a list instead.")
+        if is_async(method) and hook != "infer":
+            raise UsageError(f"The hook {hook} is async, as only infer may be. Use a plain def.")
 
 
 def _code_of(member: Any) -> types.CodeType | None:

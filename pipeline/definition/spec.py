@@ -17,6 +17,7 @@ BUILT_IN = {
     "classify": "pipeline.jobs.classify:Classify",
     "embed-images": "pipeline.jobs.images.jobs:EmbedImages",
     "classify-images": "pipeline.jobs.images.jobs:ClassifyImages",
+    "prompt": "pipeline.jobs.prompt.job:Prompt",
 }
 
 
@@ -60,6 +61,7 @@ class JobInfo(Struct, frozen=True):
     embeds: Embeds | None = None
     reuses_by_default: bool = False
     made_fields: tuple[str, ...] = ()  # Of a lean job: those of a result that the model makes.
+    is_async: bool = False  # Its `infer` is, so its model is taken to be remote.
 
     @property
     def custom_write(self) -> bool:
@@ -69,6 +71,14 @@ class JobInfo(Struct, frozen=True):
     def needs_database(self) -> bool:
         """Apart from the write. from_functions brings its own client."""
         return "setup_db" in self.hooks or ("lookup" in self.hooks and not self.writes_raw)
+
+    @property
+    def needs_device(self) -> bool:
+        return "infer" in self.hooks and not self.is_async
+
+    @property
+    def input_fields(self) -> tuple[str, ...]:
+        return self.built_in.input_fields if self.built_in else ()
 
     @property
     def serial_write(self) -> bool:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from pipeline.core.errors import CannotFinish, UsageError
 from pipeline.protocol.messages import Device
 
+REMOTE = Device("a remote server")
 CPU = Device("cpu")
 
 

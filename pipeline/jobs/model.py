@@ -43,6 +43,10 @@ class ModelBuiltIn(KeepingBuiltIn):
     def check_options(self) -> None:
         self.options.check_types(self.newer_options)
 
+    def salted(self, options: dict[str, Any], given: Collection[str]) -> dict[str, Any]:
+        left_out = self.unsalted(given)
+        return {name: value for name, value in options.items() if name not in left_out}
+
     def unsalted(self, given: Collection[str]) -> set[str]:
         names = {name for name in self.newer_options if not self.options.is_salted(name, given)}
         # A result's mark has the revision itself, so naming the same one recomputes nothing.
@@ -61,7 +65,7 @@ class ModelBuiltIn(KeepingBuiltIn):
             revision=str(self.options.value("revision")),
             is_subclass=is_subclass,
             options=msgspec.json.encode(options, enc_hook=str),
-            input_field=self.reads()[0] if finds_input else "",
+            input_fields=(self.reads()[0],) if finds_input else (),
             name_when_merging=self.name_when_merging(options.get("into", "")),
         )
 

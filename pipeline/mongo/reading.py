@@ -37,6 +37,7 @@ from pipeline.mongo.sharding import SHARED_ID
 from pipeline.mongo.values import document_bounds
 from pipeline.protocol.orders import Id, Inspect, Inspected, Query
 from pipeline.records.identity import comparable
+from pipeline.records.texts import paths_in
 
 CODEC: CodecOptions[dict[str, Any]] = CodecOptions(
     uuid_representation=bson.UuidRepresentation.STANDARD,
@@ -127,8 +128,8 @@ def inspect(db: Db, order: Inspect) -> Inspected:
             f"The database {query.database} has no collection {query.collection!r}. {hint} "
             "--database or input.database names another database."
         )
-    if order.needs_field:
-        _require_field(source, order.needs_field)
+    for needed in order.needs_fields:
+        _require_fields(source, needed)
     hello = source.database.command("hello")
     now = number_of(hello.get("operationTime"))
     if listed.get("type") != "collection":
@@ -142,16 +143,20 @@ def inspect(db: Db, order: Inspect) -> Inspected:
     )
 
 
-def _require_field(source: Collection[Any], path: str) -> None:
+def _require_fields(source: Collection[Any], names: str) -> None:
     lenient = source.with_options(_LENIENT)
-    if lenient.find_one({path: {"$exists": True}}, {"_id": 1}) is not None:
+
+    def is_absent(path: str) -> bool:
+        return lenient.find_one({path: {"$exists": True}}, {"_id": 1}) is None
+
+    if not is_absent(names) or not (path := next(filter(is_absent, paths_in(names)), "")):
         return
     if sample := lenient.find({}, {BOOKKEEPING: 0}, limit=20).to_list():
-        names = list(dict.fromkeys(name for document in sample for name in document))
+        present = list(dict.fromkeys(name for document in sample for name in document))
         raise InputError(
             f"No document in {source.name} has the field {path!r}. They have: "
-            f"{', '.join(names[:30])}. Name the right one with --option text=FIELD, or "
-            "image=FIELD for images."
+            f"{', '.join(present[:30])}. Name the right one with --option text=FIELD, "
+            "image=FIELD for images, or in the prompt."
         )
 
 

@@ -8,7 +8,8 @@ from msgspec import Struct
 
 from pipeline.core import log
 from pipeline.core.summary import Summary
-from pipeline.protocol.messages import Line
+from pipeline.policy.concurrency.limiter import REASONS
+from pipeline.protocol.messages import Bound, Line, RemoteFigures
 from pipeline.protocol.stages import Stage
 
 _UNDER_LOAD = 0.25  # A stage that is busy for less of the time holds nothing back.
@@ -91,6 +92,7 @@ def verdict(
     custom_write: bool,
     unbatched: bool = False,
     hot_line: Line | None = None,
+    remote: RemoteFigures | None = None,
 ) -> str:
     """A sentence that names the bottleneck, and one that says what would help.
 
@@ -105,6 +107,8 @@ def verdict(
         return f"No stage was under load: the busiest, {slow.name}, was {busy}."
 
     finding, afterword = f"its workers were {busy}", ""
+    if remote and slow.name == Stage.INFER:
+        return f"infer is the bottleneck: {_on_remote(slow, remote, bool(greedy))}"
     if greedy:
         finding, remedy = _on_full_cores(slow, usage)
     elif slow.name == Stage.INPUT:
@@ -132,7 +136,7 @@ def verdict(
     remedy += " would help"
     infer = next((stage for stage in stages if stage.name == Stage.INFER), None)
     if infer is not None and infer is not slow:
-        device = "GPU" if on_gpu else "model"
+        device = "server" if remote else "GPU" if on_gpu else "model"
         finding += f", and the {device} waited {1 - infer.busy:.0%} of the time"
         if on_gpu:
             remedy += "; a faster GPU would not"
@@ -169,6 +173,23 @@ def _on_preprocess(slow: Shares, usage: _Cores, busy: str) -> tuple[str, str]:
     if not lacks_cores and slow.workers < usage.total:
         return finding, "More workers.preprocess"
     return finding, "More cores"
+
+
+def _on_remote(slow: Shares, remote: RemoteFigures, lacks_cores: bool) -> str:
+    if lacks_cores or slow.cores >= _SATURATED:
+        return (
+            f"this host, not the server. Making the calls used {slow.cores:.1f} cores. "
+            "Less work in infer, a lighter client or a faster core would help."
+        )
+    reason, calls = REASONS[remote.bound], log.amount(remote.calls_at_once, "call")
+    if remote.bound in (Bound.CALLS_AT_ONCE, Bound.CALLS_PER_MINUTE):
+        return f"{reason}. Raising it would help, if the server can take more."
+    if remote.bound is Bound.UNKNOWN:
+        return f"it waited for the server, whose limit had not shown at {calls} at once."
+    if remote.bound is Bound.THROUGHPUT:
+        return f"{reason} than {remote.calls_at_once:,}. A faster server would help."
+    refused = log.amount(remote.refused, "call")
+    return f"{reason}, and it refused {refused}. A higher limit on the server would help."
 
 
 def _on_infer(slow: Shares, busy: str, on_gpu: bool, unbatched: bool) -> str:

@@ -27,7 +27,9 @@ _FROM_OUTSIDE = {signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT}
 
 
 # A stack with one of these functions in it belongs to a thread that is running the job's code.
-_CALLS_A_HOOK = re.compile(r" in (_singly|call|attempt|_length|set_up|_try_to_load)$", re.M)
+_CALLS_A_HOOK = re.compile(
+    r" in (_singly|call|attempt|_length|set_up|_try_to_load|infer_async)$", re.M
+)
 
 
 class EndReason(NamedTuple):

@@ -32,7 +32,7 @@ def memory_limit(settings: Settings) -> Limit:
 
 def local_resources(settings: Settings, needs_device: bool) -> Resources:
     if not needs_device:
-        inventory = gpus.Inventory([], "the job has no infer hook")
+        inventory = gpus.Inventory([], "the job needs none")
     elif settings.device.use == "cpu":
         inventory = gpus.Inventory([], "device.use is cpu")
     else:
@@ -43,5 +43,7 @@ def local_resources(settings: Settings, needs_device: bool) -> Resources:
 def first_batch(settings: Settings, device: Device) -> Limit:
     if isinstance(settings.device.batch_size, int):
         return Limit(settings.device.batch_size, "set by device.batch_size")
+    if device == gpus.REMOTE:
+        return Limit(1, "an async infer gets one item a call")
     start = f"from {size(device.free_bytes)} free" if device.uuid else "small, as suits a CPU"
     return Limit(first_batch_items(device.free_bytes), f"{start}; it grows while throughput does")

@@ -142,11 +142,18 @@ class Cores(Struct, frozen=True):
     count: int
 
 
+class Withdraw(Struct, frozen=True):
+    """Start no more calls to a remote model for these tasks, whose rest gets no outcome."""
+
+    tasks: frozenset[int]
+    with_calls_in_flight: bool  # Nobody wants their answers either.
+
+
 class Leave(Struct, frozen=True):
     """Exit in the ordinary way, so that the files of a custom `write` are flushed."""
 
 
-Instruction = Task | InputTask | Drain | Cores
+Instruction = Task | InputTask | Drain | Cores | Withdraw
 
 
 # From a worker.
@@ -180,6 +187,14 @@ class Processed(Struct, frozen=True):
     seconds_without_core: float = 0.0  # The part of `seconds` in which it waited for a core.
 
 
+class Early(Struct, frozen=True):
+    """What became of some of a task's records, while its others wait for slow calls."""
+
+    task: int
+    picked: Sequence[int]  # Indices into the task's chunk.
+    report: Processed  # Its parcel is the Chunk itself, as the task's slab is for the rest.
+
+
 class Answered(Struct, frozen=True):
     task: int
     answer: Answer
@@ -198,6 +213,24 @@ class Choice(NamedTuple):
     reason: str
 
 
+class Bound(StrEnum):
+    """What keeps calls to a remote model from being made faster."""
+
+    UNKNOWN = "unknown"
+    THROUGHPUT = "throughput"
+    REFUSALS = "refusals"
+    RATE = "rate"
+    CALLS_AT_ONCE = "limits.calls_at_once"
+    CALLS_PER_MINUTE = "limits.calls_per_minute"
+
+
+class RemoteFigures(Struct, frozen=True):
+    calls_at_once: int  # How many are allowed.
+    in_flight: int
+    refused: int
+    bound: Bound
+
+
 class Credit(Struct, frozen=True):
     """How many more items a consumer wants, and its figures."""
 
@@ -211,6 +244,7 @@ class Credit(Struct, frozen=True):
     held_bytes: int = 0
     device_load: float = 1.0  # The share of the time in which the GPU computes, if it says.
     choices: Sequence[Choice] = ()
+    remote: RemoteFigures | None = None
 
 
 class Line(NamedTuple):
@@ -237,6 +271,7 @@ class Waiting(Struct, frozen=True):
     thread: int
     reason: str
     outage: bool = False  # It counts toward mongo.outage_seconds.
+    refused_seconds: float = 0.0  # For how long every call has raised RetryLater.
 
 
 class Resumed(Struct, frozen=True):
@@ -301,5 +336,5 @@ class Vanished(Struct, frozen=True):
     task: int
 
 
-Report = Ready | Processed | Answered | Staged | Credit | Waiting | Resumed | Notice | Fatal
+Report = Ready | Processed | Early | Answered | Staged | Credit | Waiting | Resumed | Notice | Fatal
 Event = Report | Sampled | Unusable | Died | Usage | Vanished

@@ -104,7 +104,7 @@ class Inspect(Struct, frozen=True):
     """Refuse a query that cannot work."""
 
     query: Query
-    needs_field: str = ""  # Some document must have it.
+    needs_fields: tuple[str, ...] = ()  # Some document must have each.
 
 
 class Inspected(Struct, frozen=True):

@@ -1,5 +1,6 @@
-"""Texts as records: one with nothing else, for callers that want only its vector, and none."""
+"""The texts in a record, and a record that is nothing but a text."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from msgspec import Struct
@@ -14,14 +15,43 @@ class BareText(dict[str, Any]):
     """It is never split into passages, and none of it is kept."""
 
 
-def is_blank(document: dict[str, Any], path: str) -> bool:
-    """Whether the field is missing, null, or nothing but white space."""
-    value = field(document, path)
+def is_blank(document: dict[str, Any], paths: Sequence[str]) -> bool:
+    """Whether each of the fields is missing, null, or nothing but white space."""
+    return all(_is_blank(value) for path in paths for value in values_named(document, path))
+
+
+def _is_blank(value: Any) -> bool:
     if isinstance(value, str):
-        return not value.strip() or (
-            not value.isascii() and not value.translate(_INVISIBLE).strip()
-        )
-    return value is MISSING or value is None
+        return not value.strip() or not (value.isascii() or value.translate(_INVISIBLE).strip())
+    return value is None
+
+
+def values_named(record: dict[str, Any], names: str) -> list[Any]:
+    """The values of a field, or else of the fields with commas between them, arrays flattened."""
+    if (whole := field(record, names)) is not MISSING:
+        return _flattened(whole)
+    return [value for path in paths_in(names) for value in _values_at(record, path)]
+
+
+def paths_in(names: str) -> list[str]:
+    return [path.strip() for path in names.split(",")] if "," in names else [names]
+
+
+def _values_at(value: Any, path: str) -> list[Any]:
+    if isinstance(value, list):
+        return [found for member in value for found in _values_at(member, path)]
+    if not isinstance(value, dict):
+        return []
+    if (found := field(value, path)) is not MISSING:
+        return _flattened(found)
+    name, _, rest = path.partition(".")
+    return _values_at(value.get(name), rest) if rest else []
+
+
+def _flattened(value: Any) -> list[Any]:
+    if isinstance(value, list):
+        return [found for member in value for found in _flattened(member)]
+    return [value]
 
 
 class Embeds(Struct, frozen=True):

@@ -132,8 +132,8 @@ class Historian:
             before = history.sizes.get(what, 0)
             if value == before:
                 continue
-            # A batch is limited in tokens, so its size in items wavers with the items' lengths.
-            if what.startswith("batch") and 0.8 < before / value < 1.25:
+            # A batch's size wavers with its items' lengths, and calls with each refusal.
+            if what.startswith(("batch", "calls")) and 0.8 < before / value < 1.25:
                 continue
             history.sizes[what] = value
             history.changes.append(Change(seconds, what, before, value, reason))

@@ -19,6 +19,7 @@ from pipeline.core.errors import (
     RecordError,
     Surroundings,
     describe,
+    gave_up_retrying,
     user_traceback,
 )
 from pipeline.core.settings import Settings
@@ -33,8 +34,9 @@ from pipeline.protocol.messages import Device
 from pipeline.protocol.stages import Stage, stages_of
 from pipeline.records.chunk import Parts
 from pipeline.runs.server import mongo_settings
-from pipeline.workers.attempts import Attempts, blame_for, one_each, prepare, sort_out
+from pipeline.workers.attempts import Attempts, blame_for, one_each, prepare
 from pipeline.workers.loading import Loader, UnusableGpu
+from pipeline.workers.patience import Patience
 from pipeline.workers.preprocess import as_value
 from pipeline.workers.runtimes import faults
 from pipeline.workers.runtimes.base import Runtime
@@ -81,12 +83,18 @@ class LocalHooks:
         # A job that its module has already made is copied for a trial. A test may keep its own.
         make = loaded.separate_instance if is_trial else loaded.instance
         self.jobs = {stage: make() for stage in stages_of(info.hooks)}
+        self._patience = Patience(partial(_give_up_after, settings.limits.retry_seconds))
         surroundings = Surroundings(_blame, functools.cache(log.warn))
         self.attempts = {
-            stage: Attempts(job, stage, surroundings) for stage, job in self.jobs.items()
+            stage: Attempts(job, stage, surroundings, self._patience)
+            for stage, job in self.jobs.items()
         }
         size = settings.device.batch_size
         self.batch_items = _BATCH_ITEMS if size == "auto" else size
+        self._calls_take_one = info.is_async and (size == "auto" or info.lean or info.writes_raw)
+        self._loop = (
+            stack.enter_context(_own_loop(self.jobs[Stage.INFER])) if info.is_async else None
+        )
         if info.needs_database and db is None:
             server = stack.enter_context(mongo_settings(settings))
             own = connect(replace(server, database=settings.mongo.database), for_hooks=True)
@@ -94,7 +102,7 @@ class LocalHooks:
             with must("Cannot use MongoDB"):
                 self._db = durable(own)
         with must("setup_db failed"):
-            first.setup_db(self._db)
+            self._patience.call(lambda: first.setup_db(self._db))
         with must("The preprocess stage failed"):
             prepare(self.jobs[Stage.PREPROCESS])
 
@@ -102,6 +110,12 @@ class LocalHooks:
     def model(self) -> LocalModel:
         """On the first of the chosen devices, or else on the CPU. It is loaded on first use."""
         settings, job = self._settings, self.jobs[Stage.INFER]
+        if self._loop:
+
+            async def load() -> LocalModel:  # A client may bind itself to the loop.
+                return load_on(gpus.REMOTE, job, patience=self._patience)
+
+            return self._loop(load())  # type: ignore[no-any-return]
         inventory = local_resources(settings, needs_device=True).inventory
         device, number = gpus.choose(settings.device.use, inventory)[0], 0
         if self._is_trial:
@@ -110,12 +124,12 @@ class LocalHooks:
             os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # As nvidia-smi numbers them.
             number = inventory.gpus.index(device)
         try:
-            return load_on(device, job, number)
+            return load_on(device, job, number, self._patience)
         except UnusableGpu as reason:
             if settings.device.use != "auto":
                 raise CannotFinish(f"Cannot use {device.label}: {reason}.") from None
             log.warn(f"{device.label} IS NOT BEING USED: {reason}.")
-        return load_on(gpus.CPU, job)
+        return load_on(gpus.CPU, job, patience=self._patience)
 
     def run_stage(self, stage: Stage, records: Sequence[LocalRecord], folder: str) -> None:
         """Replace each record's items with what the stage makes of them, or set its error."""
@@ -125,6 +139,7 @@ class LocalHooks:
             stage, self._infer
         )
         singly = stage is Stage.PREPROCESS and "preprocess_batch" not in self.info.hooks
+        singly |= stage is Stage.INFER and self._calls_take_one
         if stage is Stage.PREPROCESS:
             vars(self.jobs[stage])[INPUT_FOLDER] = folder
         with _explaining_outages():
@@ -149,8 +164,9 @@ class LocalHooks:
             self._keep(Stage.PREPROCESS, _items_of([record]), values)
 
     def _lookup(self, group: Sequence[_Item]) -> Sequence[_Item]:
-        results = self.attempts[Stage.LOOKUP].lookup(self._db, _values_of(group))
-        finished, results, not_run = sort_out(group, results, partial(self._fail, Stage.LOOKUP))
+        attempts, fail = self.attempts[Stage.LOOKUP], partial(self._fail, Stage.LOOKUP)
+        results = attempts.lookup(self._db, _values_of(group))
+        finished, results, not_run = attempts.sort_out(group, results, fail)
         self._keep(Stage.LOOKUP, finished, results)
         return not_run
 
@@ -158,15 +174,19 @@ class LocalHooks:
         math.ceil(self.jobs[Stage.INFER].length(_values_of(group)[0]))
 
     def _infer(self, group: Sequence[_Item]) -> Sequence[_Item]:
+        attempts, fail = self.attempts[Stage.INFER], partial(self._fail, Stage.INFER)
         inputs, kept, runtime = _values_of(group), None, self.model.runtime
         if self.info.lean and (built_in := built_in_of(self.jobs[Stage.INFER])):
             inputs, kept = built_in.divide(inputs)
         with runtime.lane():
-            returned = self.attempts[Stage.INFER].infer(inputs, is_stored=self._is_trial)
+            if self._loop:
+                returned = self._loop(attempts.infer_async(inputs))
+            else:
+                returned = attempts.infer(inputs, is_stored=self._is_trial)
             results = one_each("infer", returned, len(group))
             if kept is not None:
                 results = [{**fields, **row} for fields, row in zip(kept, results, strict=True)]
-            finished, results, not_run = sort_out(group, results, partial(self._fail, Stage.INFER))
+            finished, results, not_run = attempts.sort_out(group, results, fail)
             results = runtime.collect(results, reused=False)()
         self._keep(Stage.INFER, finished, results)
         return not_run
@@ -187,10 +207,15 @@ class LocalHooks:
             record.error.__cause__ = error  # A debugger can then step into the hook's frames.
 
 
-def load_on(device: Device, job: Job, gpu_number: int = 0) -> LocalModel:
+def load_on(
+    device: Device, job: Job, gpu_number: int = 0, patience: Patience | None = None
+) -> LocalModel:
     loader = Loader(job, device, as_arrays=False, gpu_number=gpu_number)
     with must(f"The model would not load on {device.label}"):
-        loader.load()
+        if patience:
+            patience.call(loader.load)
+        else:
+            loader.load()
     return LocalModel(device, loader.runtime)
 
 
@@ -216,6 +241,17 @@ def _explaining_outages() -> Iterator[None]:
         raise CannotFinish(
             f"MongoDB is unreachable: {brief(error)}. Check mongo.uri, or give map a db=."
         ) from None
+
+
+def _own_loop(job: Job) -> contextlib.AbstractContextManager[Callable[[Any], Any]]:
+    from pipeline.runs.own_loop import own_loop  # asyncio is slow to import.
+
+    return own_loop(built_in_of(job))
+
+
+def _give_up_after(most_seconds: float, seconds: float, cause: str) -> None:
+    if seconds > most_seconds:
+        raise gave_up_retrying(f"a server ({cause})", most_seconds)
 
 
 def _blame(error: BaseException) -> Blame:

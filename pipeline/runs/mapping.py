@@ -36,6 +36,7 @@ def map_records(settings: Settings, spec: JobSpec, records: Iterable[Any]) -> It
         session.start_scheduler()
         session.announce_devices()
         session.scheduler.waits.outage_seconds = settings.mongo.outage_seconds
+        session.scheduler.waits.retry_seconds = settings.limits.retry_seconds
         if session.info.needs_database:
             loop.run(session.prepared(patient=False))
         yield from _Mapping(loop, session.scheduler.open(Priority.BULK, Return()), iter(records))

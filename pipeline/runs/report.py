@@ -7,6 +7,7 @@ from typing import NamedTuple
 import msgspec
 
 from pipeline.core.summary import COUNTS, Summary
+from pipeline.host.gpus import REMOTE
 from pipeline.host.vitals import idle_seconds
 from pipeline.policy.verdict import Shares, bottleneck, greediest, too_little_work, verdict
 from pipeline.protocol.stages import Stage
@@ -86,7 +87,10 @@ class Report:
             custom_write=session.info.custom_write,
             unbatched=session.info.writes_raw and largest_batch <= 1,
             hot_line=dominant[0] if dominant else None,
+            remote=figures.remote,
         )
+        if session.info.built_in and session.info.built_in.url:
+            summary.add_tokens({})  # They are shown even if there are none.
         if summary.stored and loading > max(1.0, 0.2 * summary.seconds):
             summary.verdict += f" Loading the model took {loading:.1f} s of the run."
         if summary.stored and figures.advice:
@@ -119,8 +123,15 @@ def shown(figures: Figures, shares: list[Shares] | None = None) -> dict[str, obj
             "memory_free_bytes": credit.free_bytes,
         }
         for device, credit in figures.consumers
+        if device != REMOTE
     ]
-    return {"stages": stages, "devices": devices, "waiting_for": figures.waiting_for}
+    remote = msgspec.to_builtins(figures.remote)
+    return {
+        "stages": stages,
+        "devices": devices,
+        "remote": remote,
+        "waiting_for": figures.waiting_for,
+    }
 
 
 def _hot_lines(summary: Summary, figures: Figures, stage: Stage) -> list[HotLine]:

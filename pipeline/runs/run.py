@@ -224,10 +224,10 @@ class Run:
         if waiting := self.source.waiting:
             after = ", ".join(self.entry.request.input.after)
             log.say(f"{log.amount(waiting, 'document')} must wait for {after}.")
-        built_in = self._place.session.info.built_in
-        if self.source.query and self.summary.dropped and built_in and built_in.input_field:
+        fields = self._place.session.info.input_fields
+        if self.source.query and self.summary.dropped and fields:
             blank = log.amount(self.summary.dropped, "document")
-            log.say(f"Dropped {blank} with nothing in {built_in.input_field!r}.")
+            log.say(f"Dropped {blank} with nothing in {' or '.join(map(repr, fields))}.")
 
     def _check_job_version(self) -> None:
         """Warn if the job's code has changed and its version has not, or else note the code."""

@@ -130,6 +130,7 @@ class Session:
         # A server that has never answered is more likely a wrong URI than an outage.
         hasty = not self._server and seconds == MongoSettings().outage_seconds
         waits.outage_seconds = _FIRST_CONTACT_SECONDS if hasty and not self._is_set_up else seconds
+        waits.retry_seconds = float("inf") if patient else self.settings.limits.retry_seconds
         survey = yield from self.ask(Prepare(setup=not self._is_set_up))
         assert isinstance(survey, Survey)
         if not self._is_set_up and (found := survey.revisions).chosen:
@@ -151,6 +152,8 @@ class Session:
     def announce_devices(self) -> None:
         devices, inventory = self.scheduler.devices, self.scheduler.resources.inventory
         on_gpu = any(device.uuid for device in devices)
+        if self.info.is_async:
+            return
         if devices and inventory.alarming and not on_gpu:
             log.warn(f"a GPU IS NOT BEING USED: {inventory.absence}. The model runs on the CPU.")
         elif devices:

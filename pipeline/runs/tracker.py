@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from pipeline.core import log
-from pipeline.core.summary import Summary
+from pipeline.core.summary import TOKEN_KINDS, Summary
 from pipeline.inputs.staging import load_index
 from pipeline.protocol.messages import Ending, JoinTallies
 from pipeline.protocol.orders import Check
@@ -96,6 +96,8 @@ class Tracker:
                         self._joins[label] = asked_before + asked, matched_before + matched, hint
                 case heard.Counted(counts):
                     self.summary.reused += counts["reused"]
+                    if counts.keys() & TOKEN_KINDS:
+                        self.summary.add_tokens(counts)
                 case heard.Returned() | heard.Reply() | heard.Found():
                     raise AssertionError(f"A feed of checks heard {outcome}")
                 case _:

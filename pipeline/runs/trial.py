@@ -96,8 +96,7 @@ def _of_folder(settings: Settings, source: Source) -> _Records:
 def _of_collection(settings: Settings, info: JobInfo, limit: int) -> _Records:
     query = query_for(settings.input, settings, info)
     with results_database(settings, {}) as db:
-        needed = info.built_in.input_field if info.built_in else ""
-        found = reading.inspect(db, Inspect(query, needed))
+        found = reading.inspect(db, Inspect(query, info.input_fields))
         query = replace(query, ids_may_repeat=found.ids_may_repeat)
         source = Source("", query.collection, os.getcwd())
         read_page = partial(reading.page_after, db, query, limit=limit)
@@ -126,8 +125,8 @@ class _Trial:
             tried.steps.append(Step(Stage.INPUT, 0.0, error=describe(error)))
             return tried
         tried.steps.append(Step(Stage.INPUT, time.perf_counter() - started, value))
-        facts, is_document = self.info.built_in, not source.path
-        if facts and facts.input_field and is_document and is_blank(value, facts.input_field):
+        fields, is_document = self.info.input_fields, not source.path
+        if fields and is_document and is_blank(value, fields):
             tried.steps.append(Step(Stage.PREPROCESS, 0.0, Parts()))
             return tried
         for stage in self._hooks.jobs:

@@ -3,7 +3,7 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
-from pipeline.protocol.messages import Credit, Device, Sampled
+from pipeline.protocol.messages import Credit, Device, RemoteFigures, Sampled
 from pipeline.protocol.orders import Check, Listen, Prepare
 from pipeline.protocol.stages import Priority, Stage
 from pipeline.scheduler.flow import Flow
@@ -26,6 +26,10 @@ class Figures(Struct, frozen=True):
     load_seconds: float  # The total time in which every consumer was loading its model.
     waiting_for: str | None
     advice: str
+
+    @property
+    def remote(self) -> RemoteFigures | None:
+        return next((credit.remote for _, credit in self.consumers if credit.remote), None)
 
 
 def figures_of(flow: Flow, load_seconds: float, waiting_for: str | None, advice: str) -> Figures:

@@ -4,11 +4,22 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
+from msgspec.structs import replace
+
 from pipeline.core.errors import PipelineError
-from pipeline.policy.blame import Replay
+from pipeline.host.gpus import REMOTE
 from pipeline.policy.chunking import chunk_records, queue_fill
 from pipeline.pools.pool import Pool
-from pipeline.protocol.messages import Drain, InputTask, Passed, Processed, Store, Task
+from pipeline.protocol.messages import (
+    Drain,
+    Early,
+    InputTask,
+    Passed,
+    Processed,
+    Store,
+    Task,
+    Withdraw,
+)
 from pipeline.protocol.orders import Check, Order
 from pipeline.protocol.stages import Priority, Stage
 from pipeline.records.chunk import Chunk
@@ -98,8 +109,11 @@ class Flow:
             while group.has_queued and self._dispatch_one(group):
                 pass
             group.is_blocked = self._is_blocked(group, Priority.BULK)
-        if Stage.INFER in self.groups:
-            self._tell_consumers(self.groups[Stage.INFER])
+        if infer := self.groups.get(Stage.INFER):
+            self._tell_consumers(infer)
+            for consumer in infer.workers:
+                if consumer.device == REMOTE:
+                    self._withdraw_unwanted(consumer)
 
     def processed(self, group: WorkerGroup, work: Work, report: Processed) -> None:
         feed, passed = work.feed, report.passed
@@ -125,6 +139,14 @@ class Flow:
             feed.deliver(Ended(how, rows))
         if passed:
             self._pass_on(group, work, passed)
+
+    def processed_early(self, consumer: Worker, early: Early) -> None:
+        work, report, ended = consumer.tasks[early.task], early.report, set(early.picked)
+        if passed := report.passed:
+            assert isinstance(passed.parcel, Chunk)
+            report = replace(report, passed=replace(passed, parcel=self._pool.hold(passed.parcel)))
+        consumer.tasks[early.task] = work.narrowed([at for at in work.pick if at not in ended])
+        self.processed(consumer.group, work.narrowed(early.picked), report)
 
     def _pass_on(self, group: WorkerGroup, work: Work, passed: Passed) -> None:
         feed, rows = work.feed, passed.rows
@@ -183,10 +205,9 @@ class Flow:
 
     def _trimmed(self, group: WorkerGroup, work: Work) -> Work:
         """The part of the work to do now."""
-        replay = Replay(work.pick, work.isolated, work.singly, work.strikes)
         if group.stage is Stage.WRITE and (withdrawn := work.feed.withdrawn):
             pick = [at for at in work.pick if work.rows[at] not in withdrawn]
-            return work.part(replay._replace(pick=pick)) if len(pick) < len(work.pick) else work
+            return work.narrowed(pick) if len(pick) < len(work.pick) else work
         if group.stage is not Stage.PREPROCESS or work.isolated:
             return work
         count = len(work.pick)
@@ -198,8 +219,8 @@ class Flow:
             return work
         slices = math.ceil(count / size)
         size = math.ceil(count / slices)  # Equal slices, so that the last is not tiny.
-        self.requeue(group, work.part(replay._replace(pick=work.pick[size:])))
-        return work.part(replay._replace(pick=work.pick[:size]))
+        self.requeue(group, work.narrowed(work.pick[size:]))
+        return work.narrowed(work.pick[:size])
 
     def _assign(self, worker: Worker, work: Work) -> None:
         if not (work.order or work.pick):
@@ -246,6 +267,19 @@ class Flow:
             if draining != consumer.draining:
                 consumer.draining = draining
                 self._pool.send(consumer.handle, Drain(draining))
+
+    def _withdraw_unwanted(self, consumer: Worker) -> None:
+        """A remote model is slow and costs money, so a feed that stops gets no further calls."""
+        for state in FeedState.WINDING_DOWN, FeedState.CANCELLED:
+            untold = {
+                task: replace(work, withdrawn_as=state)
+                for task, work in consumer.tasks.items()
+                if work.feed.state is state and work.withdrawn_as is not state
+            }
+            if untold:
+                consumer.tasks |= untold
+                is_cancelled = state is FeedState.CANCELLED
+                self._pool.send(consumer.handle, Withdraw(frozenset(untold), is_cancelled))
 
 
 def _first_that_may_start(stage: Stage, queue: Iterable[Work]) -> int | None:

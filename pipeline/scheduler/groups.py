@@ -35,6 +35,7 @@ class Work(Struct, frozen=True):
     isolated: bool = False
     singly: bool = False
     strikes: int = 0
+    withdrawn_as: FeedState | None = None  # Its feed's state, as its consumer has been told it.
 
     @property
     def priority(self) -> Priority:
@@ -54,7 +55,10 @@ class Work(Struct, frozen=True):
     def part(self, replay: Replay) -> Self:
         share = len(replay.pick) / len(self.pick)
         items, nbytes = round(self.items * share), round(self.nbytes * share)
-        return replace(self, items=items, nbytes=nbytes, **replay._asdict())
+        return replace(self, items=items, nbytes=nbytes, withdrawn_as=None, **replay._asdict())
+
+    def narrowed(self, pick: Sequence[int]) -> Self:
+        return self.part(Replay(pick, self.isolated, self.singly, self.strikes))
 
 
 class WorkerState(Enum):

@@ -10,6 +10,7 @@ from pipeline.definition.spec import JobInfo
 from pipeline.host import gpus
 from pipeline.host.limits import Limit
 from pipeline.policy.budget import cpu_lanes
+from pipeline.policy.concurrency.trials import FIRST_CALLS
 from pipeline.pools.resources import Resources, first_batch, local_resources
 from pipeline.protocol.messages import Device
 from pipeline.protocol.stages import Stage
@@ -28,10 +29,11 @@ class Plan(Struct, frozen=True):
         return len(self.devices) if stage is Stage.INFER else self.slots[stage].value
 
 
-def make_plan(
-    settings: Settings, resources: Resources, needs_device: bool, serial_write: bool
-) -> Plan:
-    devices = gpus.choose(settings.device.use, resources.inventory) if needs_device else []
+def make_plan(settings: Settings, resources: Resources, info: JobInfo | None) -> Plan:
+    """With no job, it is the plan for one that has every stage."""
+    devices = [gpus.REMOTE] if info and info.is_async else []
+    if info is None or info.needs_device:
+        devices = gpus.choose(settings.device.use, resources.inventory)
     if devices == [gpus.CPU]:
         devices *= resources.hosts
     cores = resources.cores.value
@@ -50,7 +52,7 @@ def make_plan(
         Stage.LOOKUP: threads,
         Stage.WRITE: threads,
     }
-    if serial_write:
+    if info and info.serial_write:
         slots[Stage.WRITE] = Limit(1, "a process, as write is not thread_safe")
     for stage in _SETTABLE:
         if isinstance(chosen := getattr(settings.workers, stage), int):
@@ -59,6 +61,10 @@ def make_plan(
 
 
 def first_streams(settings: Settings, device: Device, cores: int, thread_safe: bool) -> Limit:
+    if device == gpus.REMOTE:
+        most = settings.limits.calls_at_once
+        calls = FIRST_CALLS if most == "auto" else min(most, FIRST_CALLS)
+        return Limit(calls, "calls at once; more while the server answers faster and refuses none")
     if isinstance(settings.device.streams, int):
         return Limit(settings.device.streams, "set by device.streams")
     if device.uuid:
@@ -68,10 +74,9 @@ def first_streams(settings: Settings, device: Device, cores: int, thread_safe: b
 
 
 def explained_plan(settings: Settings, info: JobInfo | None) -> dict[str, Any]:
-    """For `pipeline plan`. With no job, it is the plan for one that has every stage."""
-    needs_device = info is None or "infer" in info.hooks
+    """For `pipeline plan`."""
     resources = local_resources(settings, needs_device=True)
-    plan = make_plan(settings, resources, needs_device, bool(info and info.serial_write))
+    plan = make_plan(settings, resources, info)
     stages = list(_SETTABLE)
     if info and "lookup" not in info.hooks:
         stages.remove(Stage.LOOKUP)

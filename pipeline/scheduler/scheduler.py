@@ -26,6 +26,7 @@ from pipeline.scheduler.staffing import Staffing
 from pipeline.scheduler.waits import Waits
 
 _STALL_SECONDS = 20
+_AboutTask = said.Processed | said.Early | said.Answered | said.Staged | said.Vanished
 
 
 class Scheduler:
@@ -45,8 +46,7 @@ class Scheduler:
     ) -> None:
         settings, _, info = job
         self._pool, self._settings, self._clock = pool, settings, clock
-        needs_device = "infer" in info.hooks
-        plan = make_plan(settings, pool.resources(needs_device), needs_device, info.serial_write)
+        plan = make_plan(settings, pool.resources(info.needs_device), info)
         self.resources = plan.resources
         cores, memory = plan.resources.cores.value, plan.resources.memory.value
         groups = [
@@ -167,11 +167,12 @@ class Scheduler:
         if worker.state is WorkerState.STOPPED and not isinstance(event, said.Died):
             return
         match event:
-            case said.Processed() | said.Answered() | said.Staged() | said.Vanished():
+            case (
+                said.Processed() | said.Early() | said.Answered() | said.Staged() | said.Vanished()
+            ):
                 self._progress_at, self._stall_seconds = self._clock(), _STALL_SECONDS
-                if (
-                    event.task in worker.tasks
-                ):  # A task that is not there has been answered already.
+                # A task that is not there has been answered already.
+                if event.task in worker.tasks:
                     self._about_task(worker, event)
             case said.Credit():
                 self._credit(worker, event)
@@ -196,9 +197,10 @@ class Scheduler:
             case _:
                 assert_never(event)
 
-    def _about_task(
-        self, worker: Worker, event: said.Processed | said.Answered | said.Staged | said.Vanished
-    ) -> None:
+    def _about_task(self, worker: Worker, event: _AboutTask) -> None:
+        if isinstance(event, said.Early):
+            self._flow.processed_early(worker, event)
+            return
         if isinstance(event, said.Staged):
             worker.tasks[event.task].feed.deliver(Found(event.block))
             return

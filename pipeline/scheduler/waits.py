@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from pipeline.core import log
-from pipeline.core.errors import CannotFinish
+from pipeline.core.errors import CannotFinish, gave_up_retrying
 from pipeline.protocol.messages import Resumed, Waiting
 
 _REPEAT_SECONDS = 60
@@ -15,7 +15,7 @@ class Waits:
         # What each thread of each worker waits for, and since when.
         self._waits: dict[tuple[object, int], tuple[Waiting, float]] = {}
         self._since = self._said_at = 0.0
-        self.outage_seconds = float("inf")
+        self.outage_seconds = self.retry_seconds = float("inf")
 
     @property
     def reason(self) -> str | None:
@@ -36,6 +36,8 @@ class Waits:
             log.say(f"Waiting for {event.reason}.")
         began = self._waits.get(who, (event, now))[1]
         self._waits[who] = event, began
+        if event.refused_seconds > self.retry_seconds:
+            raise gave_up_retrying(event.reason, self.retry_seconds)
         # Only a further failure ends the run: a try that is under way may be going well.
         if event.outage and now - began > self.outage_seconds:
             raise CannotFinish(

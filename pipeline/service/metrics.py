@@ -50,6 +50,11 @@ _OF_CALLS = {
     "answered": ("calls_answered", "Calls answered since the start."),
     "refused": ("calls_refused", "Calls refused with status 429 since the start."),
 }
+_OF_REMOTE = {
+    "calls_at_once": ("remote_calls_allowed", "Calls that the remote model may get at once."),
+    "in_flight": ("remote_calls_in_flight", "Calls that the remote model has yet to answer."),
+    "refused": ("remote_calls_refused", "Calls that ended in RetryLater since the worker began."),
+}
 _OF_SYNC = {"lag_seconds": ("sync_lag_seconds", "How far the results may be behind the source.")}
 
 
@@ -73,14 +78,19 @@ class Metrics(Collector):
     def collect(self) -> Iterator[GaugeMetricFamily]:
         with contextlib.closing(Ledger(self._state)) as ledger:
             status = status_of(ledger)
-        groups = (status, _OVERALL), (status["calls"], _OF_CALLS), (status["sync"], _OF_SYNC)
+        groups = [
+            (status, _OVERALL),
+            (status["calls"], _OF_CALLS),
+            (status["sync"], _OF_SYNC),
+            (status["remote"], _OF_REMOTE),
+        ]
         for figures, gauges in groups:
             for key, (name, text) in gauges.items():
                 if figures and figures[key] is not None:
                     yield GaugeMetricFamily(f"pipeline_{name}", text, figures[key])
         waiting = status["waiting_for"] is not None
         yield GaugeMetricFamily(
-            "pipeline_waiting", "1 while waiting for MongoDB or a GPU.", waiting
+            "pipeline_waiting", "1 while waiting for MongoDB, a GPU or a remote model.", waiting
         )
         stale = status["daemon"]["reload_error"] is not None
         yield GaugeMetricFamily("pipeline_reload_failed", "1 if the last reload failed.", stale)

@@ -37,6 +37,7 @@ def status_of(ledger: Ledger) -> dict[str, Any]:
         "runs": runs,
         "stages": shown.get("stages", []),
         "devices": shown.get("devices", []),
+        "remote": shown.get("remote"),
         "records_per_second": shown.get("records_per_second", 0.0),
         "seconds_left": shown.get("seconds_left"),
         "waiting_for": shown.get("waiting_for"),

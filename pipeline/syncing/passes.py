@@ -145,3 +145,5 @@ def _add(total: Summary, more: Summary) -> None:
     for name in (*COUNTS, *OUTSIDE_THE_SUM):
         setattr(total, name, getattr(total, name) + getattr(more, name))
     total.records = total.finished
+    if more.tokens:
+        total.add_tokens(more.tokens)

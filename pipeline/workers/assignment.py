@@ -17,7 +17,16 @@ from pipeline.definition.snapshots import snapshot
 from pipeline.host import arena
 from pipeline.host.board import mark
 from pipeline.mongo.documents import Part
-from pipeline.protocol.messages import Ending, Failure, Passed, Payload, Processed, Store, Task
+from pipeline.protocol.messages import (
+    Early,
+    Ending,
+    Failure,
+    Passed,
+    Payload,
+    Processed,
+    Store,
+    Task,
+)
 from pipeline.protocol.stages import Stage
 from pipeline.records.chunk import Chunk, Parts, compact
 from pipeline.records.columns import Columns, rows_of
@@ -57,6 +66,7 @@ class Assignment:
         self._table_rows = 0
         self._ended: dict[Ending, Sequence[int]] = {}
         self._unchanged: list[int] = []
+        self._left_out: set[int] = set()  # The records that were sent early, or withdrawn.
         self.reused: set[int] = set()  # The positions that did not need the model.
         self.counts: Counter[str] = Counter()
         self.set_values(self.chunk.values)
@@ -163,7 +173,7 @@ class Assignment:
         if self._context.info.lean:
             kept = _flat(self.known.values) if self._sizes else self.known.values
             results = [{**kept[at], **row} for at, row in zip(positions, results, strict=True)]
-        self._table = []
+        self._table, self._table_rows = [], 0
         self._encode_all(positions, results)
 
     def _encode_all(self, positions: Sequence[int], results: list[Any]) -> None:
@@ -238,6 +248,27 @@ class Assignment:
         del output
         return self.end_here(Passed(payload, rows, items, payload.nbytes) if rows else None)
 
+    def send_early(self, indices: Sequence[int]) -> Early | None:
+        """Send on these finished records, ahead of the others."""
+        skipped = self._left_out.union(self._unchanged)
+        indices = [at for at in indices if at not in skipped and self.positions_of(at)]
+        if not indices:
+            return None
+        if self._table:
+            self._encode_table(self._table)
+        self._left_out.update(indices)
+        whole = replace(self.whole_chunk(), values=self._by_record(self.results))
+        output = whole.pick([at for at in indices if at not in self._failures])
+        passed = Passed(output, output.rows, len(_flat(output.values)), 0) if output.rows else None
+        failures = [self._failures.pop(at) for at in indices if at in self._failures]
+        counts, self.counts = self.counts, Counter()
+        report = Processed(self.task.id, passed, failures=failures, counts=+counts)
+        return Early(self.task.id, [self.task.pick[at] for at in indices], report)
+
+    def withdraw(self, position: int) -> None:
+        """The item's record gets no outcome."""
+        self._left_out.add(self.owners[position])
+
     def end(self, how: Ending, indices: Iterable[int]) -> None:
         if rows := [self.chunk.rows[index] for index in indices]:
             self._ended[how] = compact(rows)
@@ -276,7 +307,7 @@ class Assignment:
     def _output(self) -> Chunk:
         chunk = replace(self.chunk, values=self._by_record(self.results), table=self._table)
         self.end(Ending.UNCHANGED, (at for at in self._unchanged if at not in self._failures))
-        leaving = {*self._failures, *self._unchanged}
+        leaving = {*self._failures, *self._unchanged, *self._left_out}
         if self._sizes and self._stores:
             # A drop goes on only if it has documents to remove.
             ended = {

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import repeat
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from pipeline.core.errors import NOT_RUN, BadRecord, Blame, Surroundings, describe
+from pipeline.core.errors import NOT_RUN, BadRecord, Blame, RetryLater, Surroundings, describe
 from pipeline.definition.built_in import built_in_of
 from pipeline.definition.functions import functions_of
 from pipeline.definition.job import Job
@@ -15,6 +15,7 @@ from pipeline.definition.snapshots import snapshot
 from pipeline.mongo.client import as_fatal, is_outage
 from pipeline.policy.blame import split
 from pipeline.records.columns import as_tensors, checked_columns, rows_of
+from pipeline.workers.patience import Patience
 from pipeline.workers.runtimes.faults import is_out_of_memory
 
 if TYPE_CHECKING:
@@ -28,7 +29,7 @@ _MEMORY = 2_000  # Records over which the failure rate is measured.
 def blame_for(error: BaseException) -> Blame:
     if as_fatal(error):
         return Blame.FATAL
-    if is_outage(error):
+    if is_outage(error) or isinstance(error, RetryLater):
         return Blame.OUTAGE
     return Blame.MEMORY if is_out_of_memory(error) else Blame.RECORD
 
@@ -40,7 +41,8 @@ def prepare(job: Job) -> None:
 
 
 class Attempts:
-    def __init__(self, job: Job, hook: str, surroundings: Surroundings) -> None:
+    def __init__(self, job: Job, hook: str, surroundings: Surroundings, patience: Patience) -> None:
+        self._patience = patience
         self._job, self._hook, self._surroundings = job, hook, surroundings
         self._tried = self._failed = 0.0
         self._has_warned = False
@@ -73,6 +75,11 @@ class Attempts:
             return columns if is_stored else as_tensors(columns)
         return self._job.infer(items)
 
+    async def infer_async(self, items: list[Any]) -> Any:
+        if self._lean:
+            return [await self._lean.row(each) for each in items]
+        return await self._job.infer(items)  # type: ignore[misc]
+
     def run(
         self,
         members: Sequence[T],
@@ -85,8 +92,13 @@ class Attempts:
         while pending:
             for group in self.groups(pending.pop(), singly):
                 try:
-                    pending.append(call(group) or ())
-                    self.passed(len(group))
+                    with self._patience.turn():
+                        not_run = call(group) or ()
+                    pending.append(not_run)
+                    self.passed(len(group) - len(not_run))
+                except RetryLater as later:
+                    self._patience.refused(later)
+                    pending += split(group)[::-1]  # A whole batch may be over the server's limit.
                 except BaseException as error:
                     if self._surroundings.blame(error) is Blame.FATAL:
                         raise as_fatal(error) or error from None
@@ -102,7 +114,32 @@ class Attempts:
                 return
             yield members[at : at + 1]
 
+    def sort_out(
+        self, members: Sequence[T], results: list[Any], fail: Callable[[T, BaseException], None]
+    ) -> tuple[Sequence[T], list[Any], list[T]]:
+        """The members that have a result, their results, and the members that are still to run.
+
+        An exception in a result's place fails its member.
+        """
+        if not any(map(issubclass, set(map(type, results)), repeat(BaseException))):
+            return members, results, []
+        finished, kept, not_run, later = [], [], [], None
+        for member, result in zip(members, results, strict=True):
+            if not isinstance(result, BaseException):
+                finished.append(member)
+                kept.append(result)
+            elif result is NOT_RUN or isinstance(result, RetryLater):
+                not_run.append(member)
+                later = result if isinstance(result, RetryLater) else later
+            else:
+                fail(member, result)
+        if later:
+            self._patience.refused(later)
+        return finished, kept, not_run
+
     def passed(self, count: int) -> None:
+        if count:
+            self._patience.succeeded()
         self._tried += count
         if self._tried > _MEMORY:
             self._tried, self._failed = self._tried / 2, self._failed / 2
@@ -140,24 +177,3 @@ def one_each(hook: str, returned: Any, count: int) -> list[Any]:
             "item, in order. To drop a record, return None from preprocess."
         )
     return values
-
-
-def sort_out(
-    members: Sequence[T], results: list[Any], fail: Callable[[T, BaseException], None]
-) -> tuple[Sequence[T], list[Any], list[T]]:
-    """The members that have a result, their results, and the members that were not run.
-
-    An exception in a result's place fails its member.
-    """
-    if not any(map(issubclass, set(map(type, results)), repeat(BaseException))):
-        return members, results, []
-    finished, kept, not_run = [], [], []
-    for member, result in zip(members, results, strict=True):
-        if result is NOT_RUN:
-            not_run.append(member)
-        elif isinstance(result, BaseException):
-            fail(member, result)
-        else:
-            finished.append(member)
-            kept.append(result)
-    return finished, kept, not_run

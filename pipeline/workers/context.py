@@ -26,11 +26,17 @@ from pipeline.protocol.messages import (
     Notice,
     Poisoned,
     Processed,
+    Resumed,
     Role,
     Task,
     Unusable,
+    Waiting,
 )
 from pipeline.protocol.stages import Stage, stages_of
+from pipeline.workers.patience import Patience
+
+_QUIET_SECONDS = 5.0
+_ALL_THREADS = -1
 
 
 class Context:
@@ -39,6 +45,8 @@ class Context:
         self.info, self.settings = role.info, role.settings
         self.job = Job()
         self._said: set[str] = set()
+        self.patience = Patience(self.tell_of_refusals)
+        self._is_refused = False
 
     @cached_property
     def is_last_before_write(self) -> bool:
@@ -56,6 +64,16 @@ class Context:
 
     def notice_once(self, text: str) -> None:
         self.notice(text, topic=text)
+
+    def tell_of_refusals(self, seconds: float, cause: str) -> None:
+        """Every call has been refused for this long. A short spell is usual, and is not told."""
+        self.board.slot.clear()  # The time that this thread waits is no record's hang.
+        was_refused = self._is_refused
+        self._is_refused = seconds >= min(_QUIET_SECONDS, self.settings.limits.retry_seconds)
+        if self._is_refused:
+            self.channel.send(Waiting(_ALL_THREADS, f"a server ({cause})", False, seconds))
+        elif was_refused:
+            self.channel.send(Resumed(_ALL_THREADS))
 
     @contextmanager
     def fatal_errors(self) -> Iterator[None]:

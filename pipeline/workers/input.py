@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from pipeline.catalog import enrolling
 from pipeline.core.errors import CannotFinish, UsageError, describe, user_traceback
+from pipeline.definition.built_in import BuiltInFacts
 from pipeline.host.board import mark
 from pipeline.host.limits import usable_memory
 from pipeline.inputs import staging
@@ -92,7 +93,7 @@ class Input(Handler):
 
         if order.setup and "setup_db" in self.info.hooks:
             try:
-                database.hook(set_up)
+                self.context.patience.call(lambda: database.hook(set_up))
             except Exception as error:
                 raise as_fatal(error) or CannotFinish(
                     f"setup_db failed: {describe(error)}\n{user_traceback(error)}"
@@ -104,11 +105,18 @@ class Input(Handler):
         survey = database.with_retries(lambda: progress.survey(database.own, self.info))
         if not (order.setup and (facts := self.info.built_in)):
             return survey
+        stored = database.with_retries(lambda: enrolling.stored_revision(database.own, self.info))
+        return replace(survey, revisions=self._revisions(facts, stored))
+
+    def _revisions(self, facts: BuiltInFacts, stored: str) -> orders.Revisions:
+        if facts.url:
+            from pipeline.models.remote import served_revisions
+
+            patience = self.context.patience
+            return patience.call(lambda: served_revisions(facts.url, facts.model, stored))
         from pipeline.models.revisions import revisions_of
 
-        stored = database.with_retries(lambda: enrolling.stored_revision(database.own, self.info))
-        found = revisions_of(facts.model, facts.revision, stored, facts.task)
-        return replace(survey, revisions=found)
+        return revisions_of(facts.model, facts.revision, stored, facts.task)
 
     def _from_catalog(self, order: orders.OfCatalog) -> orders.FromCatalog:
         db, info = self._database.own, self.info

@@ -10,7 +10,7 @@ from pipeline.core.errors import Surroundings
 from pipeline.mongo.join import take_collections, take_tallies
 from pipeline.protocol.messages import Processed, Task
 from pipeline.workers.assignment import Assignment
-from pipeline.workers.attempts import Attempts, blame_for, sort_out
+from pipeline.workers.attempts import Attempts, blame_for
 from pipeline.workers.context import Context, Handler
 from pipeline.workers.database import Database
 
@@ -21,7 +21,7 @@ class Lookup(Handler):
         self._database = Database(context)
         patiently = partial(self._database.with_retries, in_hook=True)
         surroundings = Surroundings(blame_for, context.notice_once, patiently)
-        self._attempts = Attempts(self.job, "lookup", surroundings)
+        self._attempts = Attempts(self.job, "lookup", surroundings, context.patience)
 
     def handle(self, task: Task) -> Processed:
         assignment = Assignment(self.context, task)
@@ -32,7 +32,7 @@ class Lookup(Handler):
             db: Any = None if self.info.writes_raw else self._database.for_hooks
             slot.show(assignment.marks_of(group))
             results = self._attempts.lookup(db, assignment.take(group))
-            finished, results, not_run = sort_out(group, results, assignment.fail)
+            finished, results, not_run = self._attempts.sort_out(group, results, assignment.fail)
             assignment.keep(finished, results)
             return not_run
 

@@ -6,7 +6,7 @@ from functools import lru_cache, partial
 from types import GeneratorType
 from typing import Any
 
-from pipeline.core.errors import BadRecord, Surroundings
+from pipeline.core.errors import BadRecord, RetryLater, Surroundings
 from pipeline.definition.job import INPUT_FOLDER
 from pipeline.definition.snapshots import Keeper, copied, snapshot
 from pipeline.host.arena import Opened
@@ -43,12 +43,10 @@ class Preprocess(Handler):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._attempts = Attempts(
-            self.job, "preprocess", Surroundings(blame_for, context.notice_once)
-        )
+        surroundings = Surroundings(blame_for, context.notice_once)
+        self._attempts = Attempts(self.job, "preprocess", surroundings, context.patience)
         # Slices of one block tend to follow each other. It holds only text and bytes.
         self._open_block = lru_cache(1)(partial(Opened, context.arena))
-        self._input_field = self.info.built_in.input_field if self.info.built_in else ""
         self._files: dict[int, FileRecord] = {}  # Of the task in hand, by their indices.
         prepare(self.job)
         # The pool has work in hand; a stage that feeds a device or MongoDB should not wait for it.
@@ -76,6 +74,9 @@ class Preprocess(Handler):
             words[FIRST_MARK] = first_mark + picked
             try:
                 values.append(Parts() if record is _BLANK else as_value(preprocess(record), keep))
+            except RetryLater as later:
+                self.context.patience.refused(later)
+                values.append(self._once_it_is_served(assignment, len(values), keep))
             except BaseException as error:
                 if fatal := as_fatal(error):
                     raise fatal from None
@@ -83,6 +84,18 @@ class Preprocess(Handler):
                 values.append(Parts())
         words[FIRST_MARK] = mark(task.id)
         return values
+
+    def _once_it_is_served(self, assignment: Assignment, index: int, keep: Keeper) -> Any:
+        value, slot = Parts(), self.context.board.slot
+
+        def call(group: Sequence[int]) -> None:
+            nonlocal value
+            slot.show(assignment.marks_of(group))
+            value = as_value(self.job.preprocess(self._records(assignment, group)[0]), keep)
+
+        self._attempts.run([index], call, assignment.fail, singly=True)
+        slot.show_one(assignment.mark_of(index))
+        return value
 
     def _in_batches(self, assignment: Assignment) -> list[Any]:
         values: list[Any] = [Parts() for _ in assignment.items]
@@ -113,8 +126,10 @@ class Preprocess(Handler):
         if FileRecord in map(type, records):
             numbered = zip(indices, records, strict=True)
             self._files |= {at: each for at, each in numbered if type(each) is FileRecord}
-        if self._input_field and all_are(packed, bytearray):  # They are a collection's.
-            return [_BLANK if is_blank(each, self._input_field) else each for each in records]
+        if (fields := self.info.input_fields) and all_are(
+            packed, bytearray
+        ):  # They are a collection's.
+            return [_BLANK if is_blank(each, fields) else each for each in records]
         return records
 
     def _of_caller(self, assignment: Assignment, index: int) -> Any:

@@ -60,6 +60,14 @@ def settle_in(descriptors: Descriptors) -> WorkerEnd:
     return WorkerEnd(descriptors.channel)
 
 
+def _handler(context: Context) -> Handler:
+    if context.role.stage is Stage.INFER and context.info.is_async:
+        from pipeline.workers.consumers.remote import RemoteConsumer  # asyncio is slow to import.
+
+        return RemoteConsumer(context)
+    return _HANDLERS[context.role.stage](context)
+
+
 def serve(descriptors: Descriptors, loaded: LoadedJob | None) -> NoReturn:
     channel = settle_in(descriptors)
     role: Role = channel.receive()
@@ -73,8 +81,8 @@ def serve(descriptors: Descriptors, loaded: LoadedJob | None) -> NoReturn:
         if role.spec is not None:
             context.job = (loaded or LoadedJob(role.spec)).instance()
         if built_in := built_in_of(context.job):
-            built_in.pinned_revision = role.model_revision
-        handler = _HANDLERS[role.stage](context)
+            built_in.pinned_revision, built_in.settled = role.model_revision, role.info.built_in
+        handler = _handler(context)
         if role.profiled and role.spec is not None:
             from pipeline.workers.sampler import sample_forever
 

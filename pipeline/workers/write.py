@@ -20,7 +20,8 @@ class Write(Handler):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._database = Database(context)
-        self._attempts = Attempts(self.job, "write", Surroundings(blame_for, context.notice_once))
+        surroundings = Surroundings(blame_for, context.notice_once)
+        self._attempts = Attempts(self.job, "write", surroundings, context.patience)
         # In the main thread, which made whatever the job's import opened.
         self.threaded = not self.info.serial_write
 

@@ -83,6 +83,7 @@ def _counts(entry: Entry) -> dict[str, int]:
     if entry.request.mirror:
         always |= {"unchanged", "removed"}
     counts = {name: getattr(summary, name) for name in (*COUNTS, *OUTSIDE_THE_SUM)}
+    counts |= {f"{kind} tokens": count for kind, count in (summary.tokens or {}).items()}
     if summary.records > summary.finished:
         label = "to go" if entry.state == "running" else "not reached"
         counts[label] = summary.records - summary.finished

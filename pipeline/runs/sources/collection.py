@@ -52,9 +52,8 @@ def inspected(
     session: Session, query: Query, input: InputSettings
 ) -> Steps[tuple[Query, Inspected]]:
     """Checks the collection. Returns the query to read it by from now on, and what was found."""
-    facts = session.info.built_in
     # With --after, the upstream job may not have made the field yet.
-    needed = facts.input_field if facts and not input.after else ""
+    needed = () if input.after else session.info.input_fields
     found = yield from session.ask(Inspect(query, needed))
     assert isinstance(found, Inspected)
     return replace(query, since=found.now, ids_may_repeat=found.ids_may_repeat), found

@@ -199,6 +199,7 @@ def _state_of(session: Session) -> ServiceState:
         settings.daemon.token,
         settings.limits.record_bytes,
         info.embeds,
+        session.scheduler.resources.memory.value,
         # A hang in company takes that limit twice to trace, and then the model is loaded again.
         patience_seconds=2 * settings.limits.call_seconds + _RELOAD_SECONDS,
         opens_files=bool(info.built_in and info.built_in.task.endswith("-images")),

@@ -20,6 +20,7 @@ class ServiceState(Struct, frozen=True):
     token: str | None
     most_bytes: int
     embeds: Embeds | None
+    memory_bytes: int = 0  # What all the workers may use.
     patience_seconds: float = 0.0  # For which a call may go without any record being answered.
     opens_files: bool = False  # A record's error may tell of this host's files.
     outage: str = ""  # What the job's `lookup` cannot reach.

@@ -10,6 +10,7 @@ from typing import Any, Literal
 import msgspec
 
 from pipeline.core import log
+from pipeline.core.errors import BadRecord
 from pipeline.protocol.messages import Failure
 from pipeline.protocol.stages import Stage
 from pipeline.records.texts import TOKENS, BareText
@@ -17,6 +18,7 @@ from pipeline.service.calls.messages import MOST_RECORDS, Outcome, Packed, Servi
 
 JSON = "application/json"
 _SAFE_BYTES = 2**20  # An array this short cannot have so many members that they matter.
+_CONTAINER_BYTES, _VALUE_BYTES = 64, 16  # About the least that Python takes for each.
 
 
 class Refusal(Exception):
@@ -53,8 +55,8 @@ class Records:
         self.failures: dict[int, Outcome] = {}
         for at, raw in enumerate(_members(decoded(body, _CallRequest, form).records, form)):
             try:
-                self.records.append(str(raw, "utf-8"))
-            except UnicodeError as error:
+                self.records.append(_affordable(str(raw, "utf-8"), service.memory_bytes))
+            except (UnicodeError, BadRecord) as error:
                 self.records.append(None)
                 self.failures[at] = Failure(at, Stage.INPUT, str(error))
 
@@ -128,6 +130,15 @@ def decoded(body: bytearray | msgspec.Raw, kind: Any, form: str) -> Any:
         return msgspec.json.decode(body, type=kind)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise Refusal(400, f"{error}. Send JSON in UTF-8 with {form}.") from None
+
+
+def _affordable(record: str, memory_bytes: int) -> str:
+    """Finding out by the deaths of workers would hold up every other caller."""
+    if len(record) > _SAFE_BYTES:
+        containers, values = record.count("[") + record.count("{"), record.count(",")
+        if _CONTAINER_BYTES * containers + _VALUE_BYTES * values > memory_bytes // 2:
+            raise BadRecord("The record has more values than limits.memory_bytes has room for.")
+    return record
 
 
 def _members(array: msgspec.Raw, form: str) -> list[msgspec.Raw]:

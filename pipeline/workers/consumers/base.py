@@ -4,7 +4,8 @@ import queue
 import threading
 import time
 from collections import Counter
-from itertools import repeat
+from collections.abc import Iterable
+from itertools import chain, repeat
 
 from msgspec.structs import replace
 
@@ -50,6 +51,12 @@ class Consumer(Handler):
         """It is called with the lock held."""
         raise NotImplementedError
 
+    def admitted(self, assignment: Assignment, waiting: Iterable[Entry]) -> None:
+        """These of its entries have no results yet. It is called with the lock held."""
+
+    def have_ended(self, entries: list[Entry]) -> None:
+        """It is called with the lock held."""
+
     def entries_of(self, assignment: Assignment, now: float) -> list[Entry]:
         return list(zip(repeat(1), repeat(now), repeat(assignment), range(len(assignment.items))))
 
@@ -70,10 +77,11 @@ class Consumer(Handler):
             assignment = each if isinstance(each, Assignment) else Assignment(self.context, each)
             entries = self.entries_of(assignment, time.monotonic())
             with self.lock:  # Or an item could end before its followers have been counted.
-                entries, following = (
-                    self.reuse.leaders_among(entries) if assignment.digests else (entries, 0)
-                )
-                assignment.left = left = len(entries) + following
+                followers: list[Entry] = []
+                if assignment.digests:
+                    entries, followers = self.reuse.leaders_among(entries)
+                assignment.left = left = len(entries) + len(followers)
+                self.admitted(assignment, chain(entries, followers))
                 self._received += assignment.task.items
                 self._held += left
                 self.enqueue(assignment.task, entries)
@@ -93,6 +101,7 @@ class Consumer(Handler):
             ended = ended + followers
             for entry in new_leaders:
                 self.enqueue(assignment_of(entry).task, [entry])
+        self.have_ended(ended)
         complete = []
         for assignment, count in Counter(map(assignment_of, ended)).items():
             assignment.left -= count

@@ -7,14 +7,14 @@ from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
-from pipeline.core.errors import Blame, Surroundings, describe, user_traceback
+from pipeline.core.errors import Blame, RetryLater, Surroundings, describe, user_traceback
 from pipeline.mongo.client import as_fatal
 from pipeline.policy.batching import Entry
 from pipeline.policy.blame import split
 from pipeline.policy.recovery import Fault, Remedy, remedy_for
 from pipeline.protocol.messages import Poisoned
 from pipeline.records.columns import BatchItems, checked_columns, rows_of
-from pipeline.workers.attempts import Attempts, blame_for, one_each, sort_out
+from pipeline.workers.attempts import Attempts, blame_for, one_each
 from pipeline.workers.consumers.entries import fail_entry, hand_back, runs_of
 from pipeline.workers.consumers.model import Model
 from pipeline.workers.consumers.reuse import Reuse
@@ -32,7 +32,7 @@ class BatchRunner:
     def __init__(self, context: Context, model: Model, reuse: Reuse) -> None:
         self._context, self._model, self._reuse = context, model, reuse
         surroundings = Surroundings(self._blame, context.notice_once)
-        self.attempts = Attempts(context.job, context.role.stage, surroundings)
+        self.attempts = Attempts(context.job, context.role.stage, surroundings, context.patience)
         self._takes_turns = not context.info.thread_safe
         self.one_call = threading.Lock() if self._takes_turns else contextlib.nullcontext()
         self.may_overlap = True  # Whether another call may start before this one's results are in.
@@ -42,7 +42,7 @@ class BatchRunner:
         runtime, slot = self._model.runtime, self._context.board.slot
         runs = runs_of(entries)
         try:
-            with self.one_call:
+            with self.one_call, self._context.patience.turn():
                 started = time.monotonic()
                 slot.show(chain.from_iterable(owner.marks_of(run) for owner, run in runs))
                 items = BatchItems(chain.from_iterable(owner.take(run) for owner, run in runs))
@@ -58,6 +58,9 @@ class BatchRunner:
             if any(owner.digests for owner, _ in runs):
                 self._reuse.computed(finished, rows_of(fetched[0]) if in_columns else fetched)
             hand_back(runs, fetched, in_columns)
+        except RetryLater as later:
+            self._context.patience.refused(later)
+            return Called(not_run=entries)
         except BaseException as error:
             self.exit_if_poisoned(error)
             if fatal := as_fatal(error):
@@ -67,7 +70,7 @@ class BatchRunner:
             is_memory, is_doubtful = faults.is_out_of_memory(error), faults.is_doubtful(text)
             return Called(fault=Fault(text, user_traceback(error), is_memory, is_doubtful))
         self.stacks_in_place |= items.was_stacked_in_place
-        self.attempts.passed(len(finished))
+        self.attempts.passed(len(entries) - len(not_run))
         return Called(time.monotonic() - started, not_run=not_run)
 
     def recover(
@@ -109,7 +112,7 @@ class BatchRunner:
             columns = checked_columns(returned, len(entries))
             return entries, (), runtime.collect([columns], reused=not self._context.info.lean)
         results = one_each("infer", returned, len(entries))
-        finished, results, not_run = sort_out(entries, results, fail_entry)
+        finished, results, not_run = self.attempts.sort_out(entries, results, fail_entry)
         return finished, not_run, runtime.collect(results, self._takes_turns and self.may_overlap)
 
     def _blame(self, error: BaseException) -> Blame:

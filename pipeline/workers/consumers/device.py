@@ -12,8 +12,10 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from pipeline.core.errors import RetryLater
 from pipeline.definition.built_in import built_in_of
 from pipeline.policy.batching import Batch, Entry
+from pipeline.policy.blame import split
 from pipeline.policy.recovery import Fault, Remedy
 from pipeline.policy.turns import PriorityWindows
 from pipeline.protocol.messages import Cores, Credit, Drain, Instruction, Task
@@ -125,9 +127,18 @@ class DeviceConsumer(Consumer):
 
     def _length(self, assignment: Assignment, position: int) -> int:
         """0 for an item whose `length` raises, which fails it."""
-        self.context.board.slot.show_one(assignment.mark_of(position))
+        slot, item = self.context.board.slot, assignment.items[position]
+
+        def call() -> int:
+            slot.show_one(assignment.mark_of(position))
+            return max(1, math.ceil(self.job.length(item)))
+
         try:
-            return max(1, math.ceil(self.job.length(assignment.items[position])))
+            try:
+                return call()
+            except RetryLater as later:
+                self.context.patience.refused(later)
+                return self.context.patience.call(call)
         except Exception as error:
             assignment.fail(position, error)
             return 0
@@ -208,7 +219,9 @@ class DeviceConsumer(Consumer):
             if called.fault and (again := self._retries(entries, called.fault, turn, was_crowded)):
                 retries += again
             elif called.not_run:
-                retries.append(Turn(Batch(list(called.not_run))))
+                # If none ran, the whole batch may be over a server's limit.
+                ways = 2 if len(called.not_run) == len(entries) else 1
+                retries += [Turn(Batch(list(each))) for each in split(called.not_run, ways=ways)]
                 ended += set(entries).difference(called.not_run)
             else:
                 ended += entries

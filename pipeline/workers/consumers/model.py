@@ -31,7 +31,8 @@ class Model:
         fraction = fraction / role.consumers if fraction < 1 else 1.0
         as_arrays = role.stores and not role.info.writes_raw
         self._loader = Loader(context.job, self.device, as_arrays, fraction)
-        if role.info.built_in and (self.on_gpu or not (role.info.lean and role.stores)):
+        is_ours = role.info.built_in and not role.info.built_in.url
+        if is_ours and (self.on_gpu or not (role.info.lean and role.stores)):
             import_torch()  # Its runtime limits the memory before the load, and copies tensors.
         for variable in ("TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS"):
             os.environ[variable] = users_variables().get(variable, str(role.cores))
@@ -100,7 +101,7 @@ class Model:
 
     def _try_to_load(self) -> bool:
         try:
-            self._loader.load()
+            self._context.patience.call(self._loader.load)
             return True
         except UnusableGpu as reason:
             self._context.last_words(Unusable(str(reason)))

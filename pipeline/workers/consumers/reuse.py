@@ -111,9 +111,9 @@ class Reuse:
         found = [at for at in wanted if assignment.digests[at] in outputs]
         self._hand_over(assignment, found, [outputs[assignment.digests[at]] for at in found])
 
-    def leaders_among(self, entries: list[Entry]) -> tuple[list[Entry], int]:
-        """Those that must be computed, and how many others now wait for an equal one."""
-        leaders, remembered, waiting = [], [], 0
+    def leaders_among(self, entries: list[Entry]) -> tuple[list[Entry], list[Entry]]:
+        """Those that must be computed, and those that now wait for an equal one."""
+        leaders, remembered, waiting = [], [], []
         with self._lock:
             for entry in entries:
                 _, _, assignment, position = entry
@@ -124,7 +124,7 @@ class Reuse:
                     remembered.append((entry, result))
                 elif flight := self._flights.get(_flight_key(entry)):
                     flight.followers.append(entry)
-                    waiting += 1
+                    waiting.append(entry)
                 else:
                     leaders.append(entry)
                     if digest != NO_DIGEST:

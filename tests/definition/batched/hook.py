@@ -2,15 +2,19 @@
 
 import copy
 
+from pipeline import Job
 from pipeline.core.errors import Surroundings
 from pipeline.definition.batched.joiner import Joiner
-from pipeline.workers.attempts import blame_for, sort_out
+from pipeline.workers.attempts import Attempts, blame_for
+from pipeline.workers.patience import Patience
 
 
 class Hook:
     def __init__(self, function):
         self.said = []
-        self.joiner = Joiner(function, Surroundings(blame_for, self.said.append))
+        surroundings = Surroundings(blame_for, self.said.append)
+        self.joiner = Joiner(function, surroundings)
+        self._sort_out = Attempts(Job(), "infer", surroundings, Patience(print)).sort_out
 
     def __call__(self, items, size=16):
         """A result or an exception for each."""
@@ -26,7 +30,7 @@ class Hook:
                     raise
                 outcomes[group[0]] = error
                 continue
-            finished, results, not_run = sort_out(group, results, outcomes.__setitem__)
+            finished, results, not_run = self._sort_out(group, results, outcomes.__setitem__)
             outcomes.update(zip(finished, map(copy.deepcopy, results), strict=True))
             pending = not_run + pending
         return [outcomes[at] for at in range(len(items))]

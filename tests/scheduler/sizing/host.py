@@ -163,7 +163,7 @@ class Running:
         ]
         gpus = Inventory([each.device for each in self.consumers if each.costs.on_gpu], "")
         resources = Resources(Limit(host.cores, ""), Limit(host.memory_bytes, ""), gpus)
-        slots = make_plan(Settings(), resources, True, False).slots
+        slots = make_plan(Settings(), resources, None).slots
         slots["infer"] = Limit(len(host.devices), "")
         self.stages = {name: WorkerGroup(name, slots[name].value) for name in STAGES}
         clocks = (lambda: self.now), (lambda: self._idle_seconds)

@@ -1,0 +1,1 @@
+"""The `prompt` job: asks a server with OpenAI's chat API about each record."""
