@@ -9,7 +9,7 @@ BIN := $(CURDIR)/.venv/bin
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet $(TORCH)
-	$(BIN)/pip install --quiet --editable ".[torch,ray,dev]"
+	$(BIN)/pip install --quiet --editable ".[torch,documents,ray,dev]"
 	touch $@
 
 .venv/.peers: .venv/.installed benchmarks/requirements.txt

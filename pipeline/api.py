@@ -141,12 +141,14 @@ def search(
     *,
     limit: int = 10,
     where: str | Mapping[str, Any] | None = None,
+    rerank: bool = False,
     **flags: Unpack[SharedFlags],
 ) -> list[dict[str, Any]]:
     """The job's stored results that are nearest to the text, by exact cosine, the best first.
 
     Each is `{"score": ..., "document": ...}`. For `embed-images`, `text` names an image's file.
     With `None` for the job, it is taken from the catalog, as by `pipeline search` with no `--job`.
+    The model stays loaded for the next search. With `rerank`, each also has a `rerank_score`.
     """
     from pipeline.mongo.filters import parse_filter
     from pipeline.runs.search import Search
@@ -154,7 +156,7 @@ def search(
     query = os.fspath(text) if isinstance(text, os.PathLike) else text
     wanted = {} if where is None else parse_filter(where)
     settings, spec = (_settings("", flags), None) if job is None else _resolve(job, flags)
-    return Search(settings, spec).nearest(query, limit, wanted)
+    return Search(settings, spec).nearest(query, limit, wanted, rerank)
 
 
 def _resolve(

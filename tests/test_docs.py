@@ -16,7 +16,7 @@ import pytest
 from tests.support.project import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-HAVE_OWN_TESTS = {"calls.md", "examples.md", "service.md"}
+HAVE_OWN_TESTS = {"calls.md", "examples.md", "prompts.md", "service.md"}
 RUNNABLE = [
     page
     for page in PAGES

@@ -49,7 +49,7 @@ def enroll(db: Db, info: JobInfo, order: Enroll) -> Standing:
     upstream, remarks = upstream_of(db, info, order)
     if before is None and not order.is_routine:
         if not order.is_empty:
-            remarks += adopt_older_results(db, info, order.revisions)
+            remarks += adopt_older_results(db, info, order)
         if info.is_named_after_script:
             remarks.append(
                 f"The job is named {info.name!r}, after its script. A copy of the script under "

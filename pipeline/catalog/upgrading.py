@@ -13,14 +13,14 @@ from pipeline.definition.built_in import BuiltInFacts
 from pipeline.definition.spec import JobInfo
 from pipeline.mongo.client import Db, primary
 from pipeline.mongo.documents import FINGERPRINT, MERGED_FIELDS, SOURCE, mark_path, results_of
-from pipeline.protocol.orders import Revisions
+from pipeline.protocol.orders import Enroll, Revisions
 from pipeline.records.identity import OUT_OF_DATE
 
 _USUAL_FIELD = "embedding"
 _IDS_AN_UPDATE = 200
 
 
-def adopt_older_results(db: Db, info: JobInfo, revisions: Revisions) -> list[str]:
+def adopt_older_results(db: Db, info: JobInfo, order: Enroll) -> list[str]:
     """Returns remarks for the user."""
     if not (facts := info.built_in) or info.custom_write or facts.url:
         return []
@@ -34,12 +34,28 @@ def adopt_older_results(db: Db, info: JobInfo, revisions: Revisions) -> list[str
     remarks = []
     if count := _mark_what_is_not_finite(results, info, facts, older):
         remarks.append(f"{count:,} stored results are not finite, so they count as out of date.")
-    if facts.task == "embed" and _has_unusual_settings(facts.model, revisions):
+    if facts.task == "embed" and _has_unusual_settings(facts.model, order.revisions):
         remarks.append(
             f"Earlier releases ignored some settings of models such as {facts.model!r}, so the "
             "vectors that they stored may be wrong. `pipeline recompute` has them computed again."
         )
+    reads_files = order.origin and order.origin.is_folder and facts.input_fields
+    if reads_files and facts.task in ("embed", "classify"):
+        remarks.append(_mark_what_was_read_as_syntax(results, info, older))
     return remarks
+
+
+def _mark_what_was_read_as_syntax(
+    results: Collection[Any], info: JobInfo, older: dict[str, Any]
+) -> str:
+    named = {"$regex": r"\.(x?html?|pdf|docx|rtf)$", "$options": "i"}
+    change = {"$set": {f"{mark_path(info.name)}.{FINGERPRINT}": OUT_OF_DATE}}
+    results.update_many(older | {"$or": [{"_id": named}, {"_id.key": named}]}, change)
+    return (
+        "Earlier releases read web pages and PDFs as their syntax, so those are computed again. "
+        "They also read front matter, pasted pictures and blank files, and left CRs out of "
+        "offsets. If your files have such things, `pipeline recompute` mends their results."
+    )
 
 
 def _rename_by_field(results: Collection[Any]) -> None:

@@ -27,6 +27,9 @@ def export(
         Path | None, typer.Option(metavar="FILE", help="Write a .parquet, .jsonl or .csv file.")
     ] = None,
     where: Where = None,
+    excel: Annotated[
+        bool, typer.Option("--excel", help="Start the .csv file with the mark that Excel needs.")
+    ] = False,
     as_json: Annotated[bool, typer.Option("--json", hidden=True)] = False,
 ) -> None:
     """Print the job's results as Extended JSON lines, or write them to a file."""
@@ -38,13 +41,12 @@ def export(
 
     settings = load_settings(flags)
     wanted = {} if where is None else parse_filter(where)
-    if to:
-        check_destination(to)
+    check_destination(to, excel)
     with results_database(settings, wanted) as db:
         collection, names = exported_jobs(db, settings)
         # Paging goes by the index on _id, which would keep a filter from using a better index.
         documents = exported(db, collection, names, wanted, paged=not (to or wanted))
-        count = save(documents, to) if to else write_lines(documents, sys.stdout)
+        count = save(documents, to, excel) if to else write_lines(documents, sys.stdout)
     if not count:
         matching = " that match --where" if wanted else ""
         log.warn(

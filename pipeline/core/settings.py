@@ -106,6 +106,11 @@ class SyncSettings(Struct, frozen=True):
     max_removed_fraction: Annotated[float, Meta(ge=0, le=1)] = 0.5
 
 
+class SearchSettings(Struct, frozen=True):
+    serve: bool = False
+    reranker: Name = "cross-encoder/ms-marco-MiniLM-L6-v2"
+
+
 class RaySettings(Struct, frozen=True):
     address: str | None = None
 
@@ -121,6 +126,7 @@ class Settings(Struct, frozen=True):
     limits: LimitSettings = field(default_factory=LimitSettings)
     daemon: DaemonSettings = field(default_factory=DaemonSettings)
     sync: SyncSettings = field(default_factory=SyncSettings)
+    search: SearchSettings = field(default_factory=SearchSettings)
     ray: RaySettings = field(default_factory=RaySettings)
     given: list[Given] = field(default_factory=list)  # Not a setting: `retry` starts from these.
 

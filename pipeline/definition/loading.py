@@ -107,6 +107,7 @@ class LoadedJob:
             reuses_by_default=is_our_code(job.infer),
             made_fields=built_in.made_fields() if built_in and is_lean else (),
             made_with=_made_with(job, options) if built_in and built_in.vector_field else b"",
+            vector_field=built_in.vector_field if built_in else "",
             reads=_fields_read(job),
             embeds=built_in.embeds() if built_in else None,
         )

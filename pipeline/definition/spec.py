@@ -61,6 +61,7 @@ class JobInfo(Struct, frozen=True):
     embeds: Embeds | None = None
     reuses_by_default: bool = False
     made_fields: tuple[str, ...] = ()  # Of a lean job: those of a result that the model makes.
+    vector_field: str = ""  # Only a job that has one can be searched.
     is_async: bool = False  # Its `infer` is, so its model is taken to be remote.
 
     @property

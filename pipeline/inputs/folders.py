@@ -6,6 +6,7 @@ import hashlib
 import os
 import sqlite3
 import time
+from collections import Counter
 from collections.abc import Generator, Iterator
 from pathlib import Path
 
@@ -29,6 +30,7 @@ class Folder:
         self._order, self._state_dir, self._most_bytes = order, state_dir, most_bytes
         self._hashes_file, self._pattern = hashes, Pattern(order.settings)
         self.gap = ""  # What could not be read, if anything.
+        self._near_misses: Counter[str] = Counter()  # By their endings.
         try:
             self._encoding = codecs.lookup(order.settings.encoding).name
         except LookupError as error:
@@ -40,8 +42,9 @@ class Folder:
             self._hashes.execute(
                 "CREATE TABLE IF NOT EXISTS hashes (path TEXT PRIMARY KEY, stamp TEXT, hash BLOB)"
             )
-            for path, entry in self._files(self._order.folder, ""):
+            for path, entry in self._files(self._order.folder, "", ()):
                 if not matches(path):
+                    self._note_miss(path, entry)
                     continue
                 count += 1
                 if only is None or path in only:
@@ -57,18 +60,46 @@ class Folder:
         if not count and only is None:
             raise InputError(
                 f"No file in {self._order.folder} matches {self._pattern.text!r}. "
-                + (self.gap or "Quote the pattern, and start it with **/ to look in inner folders.")
+                + (
+                    self.gap
+                    or self.passed_over
+                    or "Quote the pattern, and start it with **/ to look in inner folders."
+                )
             )
 
-    def _files(self, folder: str, above: str) -> Iterator[tuple[str, os.DirEntry[str]]]:
+    @property
+    def passed_over(self) -> str:
+        """A remark on the files that the user may have meant too."""
+        counts = ", ".join(f"{count:,} .{ending}" for ending, count in self._near_misses.items())
+        return counts and (
+            f"The pattern leaves out files with similar endings: {counts}. "
+            "Name several as in '*.{jpg,jpeg}', or leave them out with --exclude."
+        )
+
+    def _note_miss(self, path: str, entry: os.DirEntry[str]) -> None:
+        if self._pattern.nearly_matches(path):
+            self._near_misses[path.rpartition(".")[2].lower()] += 1
+        elif not entry.is_file() and shown(path) == path and self._pattern.enters(path):
+            # A link that led to files has broken, perhaps as a drive is not mounted.
+            query = "SELECT 1 FROM hashes WHERE path > ? || '/' AND path < ? || '0'"
+            if self._hashes.execute(query, (path, path)).fetchone():
+                self.gap = f"The link {shown(entry.path)} leads nowhere."
+
+    def _files(
+        self, folder: str, above: str, outer: tuple[os.stat_result, ...]
+    ) -> Iterator[tuple[str, os.DirEntry[str]]]:
+        """`outer` are the folders that the walk is inside, to which a link may lead back."""
         try:
             before = os.stat(folder)
+            if any(os.path.samestat(before, each) for each in outer):
+                return
             with os.scandir(folder) as entries:
                 for entry in entries:
-                    if entry.is_file() or (entry.is_symlink() and not os.path.exists(entry.path)):
-                        yield above + entry.name, entry
-                    elif self._enters(entry, above + entry.name):
-                        yield from self._files(entry.path, f"{above}{entry.name}/")
+                    path = above + entry.name
+                    if (entry.is_symlink() and not os.path.exists(entry.path)) or entry.is_file():
+                        yield path, entry
+                    elif self._enters(entry, path):
+                        yield from self._files(entry.path, f"{path}/", (*outer, before))
             # An open folder goes on listing its files after it has been moved away.
             if not os.path.samestat(before, os.stat(folder)):
                 self.gap = f"{shown(folder)} was replaced while it was read."
@@ -76,8 +107,13 @@ class Folder:
             self.gap = f"Cannot read {shown(folder)}: {error.strerror}."
 
     def _enters(self, entry: os.DirEntry[str], path: str) -> bool:
-        is_a_folder = entry.is_dir(follow_symlinks=False)
-        return is_a_folder and entry.path != self._state_dir and self._pattern.enters(path)
+        if not (entry.is_dir() and self._pattern.enters(path)):
+            return False
+        if not entry.is_symlink():
+            return entry.path != self._state_dir
+        # A link to a folder that holds the link would lead to the same files again.
+        target, here = Path(entry.path).resolve(), Path(entry.path).parent.resolve()
+        return not here.is_relative_to(target) and target != Path(self._state_dir).resolve()
 
     def _record(self, path: str, entry: os.DirEntry[str]) -> FileRecord | Broken:
         if shown(path) != path:

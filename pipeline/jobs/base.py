@@ -71,9 +71,14 @@ def check_into(into: str, in_use: Collection[str]) -> None:
 
 def without(fields: Any, path: str) -> Any:
     """A copy that lacks the value at a field or a dotted path."""
+    name, _, rest = path.partition(".")
+    if isinstance(fields, list) and not name.isdecimal():
+        return [without(member, path) for member in fields]
     if isinstance(fields, list):
         return list(without({str(at): each for at, each in enumerate(fields)}, path).values())
-    name, _, rest = (path, "", "") if path in fields else path.partition(".")
+    if not isinstance(fields, dict):
+        return fields
+    name, rest = (path, "") if path in fields else (name, rest)
     return {
         key: without(value, rest) if key == name else value
         for key, value in fields.items()

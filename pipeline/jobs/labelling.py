@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from pipeline.jobs.base import check_into
 from pipeline.jobs.model import ModelBuiltIn, ModelJob
 from pipeline.records.columns import rows_of
+from pipeline.records.texts import paths_in
 
 if TYPE_CHECKING:
     from pipeline.models.outputs import Labels
@@ -27,7 +28,7 @@ class LabellingBuiltIn(ModelBuiltIn):
     def check_options(self) -> None:
         super().check_options()
         if into := self.options.value("into"):
-            check_into(into, [self.reads()[0].partition(".")[0]])
+            check_into(into, [path.partition(".")[0] for path in paths_in(self.reads()[0])])
 
     def advice(self) -> str:
         if not self.has_hub_model:

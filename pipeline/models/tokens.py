@@ -4,8 +4,10 @@ An input is usually the text's int32 tokens. If the model needs more than tokens
 template or the length of its prompt, the input is the text itself, for the reference to tokenize.
 """
 
+import copy
 import struct
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple
 
 from pipeline.models.card import HubModel
 from pipeline.models.wordpiece import TOKEN_BYTES, tokenizing_with
@@ -30,6 +32,26 @@ class TextInputs:
             return self._tokenize([prompt + text for text in texts] if prompt else texts)
         header = _HEADER.pack(is_query, len(prompt))
         return [header + (prompt + text).encode(_ENCODING) for text in texts]
+
+    def count_cut(self, texts: list[str], inputs: list[bytes], prompt: str) -> int:
+        """How many of the texts are longer than the model reads."""
+        card = self._model.card
+        most, tokenizer = card.most_tokens, self._model.tokenizer
+        if not (most and tokenizer) or max(map(len, inputs), default=0) < most * TOKEN_BYTES:
+            return 0
+        pairs = zip(texts, inputs, strict=True)
+        suspects = [prompt + text for text, packed in pairs if len(packed) >= most * TOKEN_BYTES]
+        # A word takes a token at least, so only the others need be tokenized again.
+        unsure = [text for text in suspects if len(text.split(maxsplit=most)) <= most]
+        lengths = map(len, self.untruncated.encode_batch_fast(unsure))
+        return len(suspects) - sum(length + card.added_tokens <= most for length in lengths)
+
+    @cached_property
+    def untruncated(self) -> Any:
+        """A tokenizer that cuts no text."""
+        tokenizer: Any = copy.deepcopy(self._model.tokenizer)
+        tokenizer.no_truncation()
+        return tokenizer
 
     def count_tokens(self, packed: bytes) -> int:
         tokenizer = self._model.tokenizer

@@ -54,7 +54,11 @@ def write_lines(documents: Iterable[Document], stream: TextIO) -> int:
     return count
 
 
-def check_destination(file: Path) -> None:
+def check_destination(file: Path | None, for_excel: bool = False) -> None:
+    if for_excel and not (file and file.suffix.lower() == ".csv"):
+        raise UsageError("--excel needs --to FILE.csv.")
+    if file is None:
+        return
     if file.suffix.lower() not in _SUFFIXES:
         raise UsageError(
             f"Cannot tell a format from the name {file}. End it in one of {', '.join(_SUFFIXES)}."
@@ -65,13 +69,13 @@ def check_destination(file: Path) -> None:
         raise UsageError(f"There is no folder {file.parent}. Make it, or give --to another name.")
 
 
-def save(documents: Iterable[Document], file: Path) -> int:
+def save(documents: Iterable[Document], file: Path, for_excel: bool = False) -> int:
     """Replaces the file once the new one is whole. Returns how many documents it holds."""
     target = Path(os.path.realpath(file))  # If `file` is a link, it stays one.
     try:
         with tempfile.TemporaryDirectory(prefix=".export-", dir=target.parent) as folder:
             draft = Path(folder, "draft")
-            count = _write(documents, draft, file.suffix.lower())
+            count = _write(documents, draft, file.suffix.lower(), for_excel)
             with draft.open("rb") as written:
                 os.fsync(written.fileno())
             if target.exists():
@@ -85,13 +89,13 @@ def save(documents: Iterable[Document], file: Path) -> int:
     return count
 
 
-def _write(documents: Iterable[Document], file: Path, suffix: str) -> int:
+def _write(documents: Iterable[Document], file: Path, suffix: str, for_excel: bool) -> int:
     if suffix == ".jsonl":
         with file.open("w", encoding="utf-8") as stream:
             return write_lines(documents, stream)
     from pipeline.mongo.tables import write_table
 
-    return write_table(documents, file, as_csv=suffix == ".csv")
+    return write_table(documents, file, as_csv=suffix == ".csv", for_excel=for_excel)
 
 
 def _in_pages(collection: Collection[Document], query: Document) -> Iterator[Document]:

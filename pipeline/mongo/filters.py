@@ -16,6 +16,7 @@ from pipeline.mongo.extended_json import EXTENDED_JSON, as_json
 
 _EXAMPLE = """Write it in Extended JSON, as in --where '{"lang": "en", "year": {"$gte": 2020}}'."""
 _SHOWN_CHARACTERS = 300
+_SCRIPTED = "$where", "$function", "$accumulator"
 _PARSE_ERRORS = ArithmeticError, BSONError, LookupError, RecursionError, TypeError, ValueError
 
 
@@ -33,6 +34,15 @@ def parse_filter(text_or_mapping: str | Mapping[str, Any]) -> dict[str, Any]:
             f"Cannot read the filter {str(given)[:_SHOWN_CHARACTERS]!r}: {error}. {_EXAMPLE}"
         ) from None
     return parsed
+
+
+def refuse_javascript(where: Any) -> None:
+    """For a filter from a caller, who may not be allowed to run code in the database."""
+    if isinstance(where, bson.Code) or (isinstance(where, dict) and where.keys() & _SCRIPTED):
+        raise UsageError(f"A search's filter cannot run JavaScript, as {', '.join(_SCRIPTED)} do.")
+    if isinstance(where, dict | list):
+        for inner in where.values() if isinstance(where, dict) else where:
+            refuse_javascript(inner)
 
 
 def filter_text(where: Mapping[str, Any]) -> str:

@@ -41,13 +41,14 @@ class StoredVectors:
         self._revisions = revisions
         self._codec = db.codec_options.with_options(unicode_decode_error_handler="replace")
         self._collection = db.get_collection(info.collection, self._codec)
-        self._info, self._field = info, field
+        self._info, self.field = info, field
         # A job's own `write` leaves no mark in what it writes.
         self._ours = {} if info.custom_write else results_of(info.name)
         self._query = {"$and": [self._ours, where]}
         self._chance = numpy.random.default_rng(0)
         self._drawn: list[tuple[float, Any]] = []
         self.name = self._collection.full_name
+        self.most_ms: int | None = None  # For which MongoDB may work on each query.
         self.compared = self.unusable = self.of_others = 0
 
     @property
@@ -100,42 +101,67 @@ class StoredVectors:
             comparable(document["_id"]): document
             for start in range(0, len(ids), _FETCHED_AT_ONCE)
             for document in self._collection.find(
-                {"_id": {"$in": ids[start : start + _FETCHED_AT_ONCE]}, **self._query}
+                {"_id": {"$in": ids[start : start + _FETCHED_AT_ONCE]}, **self._query},
+                max_time_ms=self.most_ms,
             )
         }
         return [found.get(comparable(each)) for each in ids]
 
+    def matching_ids(self, among: list[Any] | None = None, most_ms: int | None = None) -> list[Any]:
+        narrowings: list[Document] = [{}]
+        if among is not None:
+            starts = range(0, len(among), _FETCHED_AT_ONCE)
+            narrowings = [{"_id": {"$in": among[at : at + _FETCHED_AT_ONCE]}} for at in starts]
+        cursors = (
+            self._collection.find(
+                each | self._query,
+                {"_id": 1},
+                batch_size=2**16,
+                max_time_ms=most_ms or self.most_ms,
+            )
+            for each in narrowings
+        )
+        return [document["_id"] for cursor in cursors for document in cursor]
+
+    def with_only_vectors(self) -> Iterator[Document]:
+        """Those that were made as a query's vector is."""
+        fields = {self.field: 1, mark_path(self._info.name): 1}
+        documents = self._collection.find(self._query, fields, batch_size=1000)
+        return (each for each in documents if not self.is_of_another(each))
+
     def _batches(self, size: int) -> Iterator[VectorBatch]:
         """The server works on the next batch while we work on this one."""
         count = max(16, _BATCH_BYTES // (4 * size + 128))
-        fields = {self._field: 1, BOOKKEEPING: 1}
-        cursor: Any = self._collection.find_raw_batches(self._query, fields, batch_size=count)
+        fields = {self.field: 1, BOOKKEEPING: 1}
+        cursor: Any = self._collection.find_raw_batches(
+            self._query, fields, batch_size=count, max_time_ms=self.most_ms
+        )
         with cursor, ThreadPoolExecutor(1) as reader:
             coming = reader.submit(next, cursor, None)
             while (data := coming.result()) is not None:
                 coming = reader.submit(next, cursor, None)
-                yield VectorBatch(data, self._field, size, self._codec, self._is_of_another)
+                yield VectorBatch(data, self.field, size, self._codec, self.is_of_another)
 
     def _draw_unvouched(self, batch: VectorBatch) -> None:
         """Each gets a random ticket, and the lowest tickets are kept."""
-        tickets = self._chance.random(len(batch.rows)) + list(map(self._is_vouched, batch.kinds))
+        tickets = self._chance.random(len(batch.rows)) + list(map(self.is_vouched, batch.kinds))
         for row in tickets.argsort()[:_SAMPLE].tolist():
             if tickets[row] < (self._drawn[-1][0] if len(self._drawn) == _SAMPLE else 1):
                 self._drawn.append((tickets[row], batch.document(row)["_id"]))
                 self._drawn = sorted(self._drawn, key=lambda each: each[0])[:_SAMPLE]
 
-    def _is_of_another(self, document: Document) -> bool:
+    def is_of_another(self, document: Document) -> bool:
         """Whether its mark says that it was made otherwise than the query is."""
         mark = marks_in(document).get(self._info.name, {})
         is_alike = mark.get(MADE_WITH) in (None, self._info.made_with)
         return bool(mark) and not (is_alike and is_of_revision(mark, self._revisions))
 
-    def _is_vouched(self, document: Document) -> bool:
+    def is_vouched(self, document: Document) -> bool:
         """Whether its marks say how its vector was made."""
         marks = marks_in(document)
         digest = marks.pop(self._info.name, {}).get(MADE_WITH)
         # If another job merges into the same field, the vector may be either's.
-        shared = any(self._field in each.get(MERGED_FIELDS, ()) for each in marks.values())
+        shared = any(self.field in each.get(MERGED_FIELDS, ()) for each in marks.values())
         return digest is not None and not shared
 
 

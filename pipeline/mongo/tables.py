@@ -1,5 +1,6 @@
 """Documents as a Parquet or CSV file."""
 
+import codecs
 import json
 import re
 import tempfile
@@ -21,7 +22,9 @@ _BATCH_CELLS = 500_000
 _FORMULA = re.compile(r"[\t\r\n]|\s*[-=+@－＝＋＠]")
 
 
-def write_table(documents: Iterable[dict[str, Any]], file: Path, as_csv: bool) -> int:
+def write_table(
+    documents: Iterable[dict[str, Any]], file: Path, as_csv: bool, for_excel: bool
+) -> int:
     """Returns how many documents there were. They wait on disk, as the last may add a column."""
     whole = Shape()
     with tempfile.TemporaryFile(dir=file.parent) as waiting, file.open("wb") as out:
@@ -36,6 +39,8 @@ def write_table(documents: Iterable[dict[str, Any]], file: Path, as_csv: bool) -
         else:
             schema = pa.schema((name, column.type) for name, column in columns.items())
             schema = _with_hint_for_pandas(schema, whole)
+        if for_excel:  # Without this mark, Excel takes the file to be in a local encoding.
+            out.write(codecs.BOM_UTF8)
         writer_class = csv.CSVWriter if as_csv else parquet.ParquetWriter
         with writer_class(out, schema) as writer:
             for batch in _batches(waiting, _BATCH_CELLS // len(columns)):

@@ -120,6 +120,7 @@ class Origin(Struct, frozen=True):
     digest: bytes
     name: str
     filter: bytes = b""  # A digest of what picks its records. Another filter is the same source.
+    is_folder: bool = False
 
 
 class Enroll(Struct, frozen=True):

@@ -1,11 +1,7 @@
 """A file as a record."""
 
 import os
-from pathlib import Path
 from typing import Any
-
-from pipeline.core.errors import BadRecord
-from pipeline.core.log import size
 
 
 def stamp_of(found: os.stat_result) -> str:
@@ -28,19 +24,3 @@ class FileRecord(dict[str, Any]):
             return stamp_of(os.stat(self.file)) != self.stamp
         except OSError:
             return True
-
-    def text(self, file: Path) -> str:
-        if self["size"] > self.most_bytes:
-            raise BadRecord(
-                f"The file is larger than limits.record_bytes, {size(self.most_bytes)}."
-            )
-        advice = "Leave it out of --files, or set input.encoding to the file's."
-        try:
-            text = file.read_text(self.encoding).removeprefix("\ufeff")
-        except OSError as error:
-            raise BadRecord(f"Cannot read the file: {error.strerror}.") from None
-        except UnicodeError:
-            raise BadRecord(f"The file is not text in {self.encoding}. {advice}") from None
-        if "\0" in text:
-            raise BadRecord(f"The file is not text in {self.encoding}: it has NUL bytes. {advice}")
-        return text

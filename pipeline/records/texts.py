@@ -8,6 +8,8 @@ from msgspec import Struct
 from pipeline.records.identity import MISSING, field
 
 _INVISIBLE = dict.fromkeys(map(ord, "\u200b\u200c\u200d\u2060\ufeff"))
+# What a text job counts for the closing lines of a run. The last is followed by a field's name.
+TEXTS, CUT_TEXTS, LACKING = "texts", "cut texts", "lacking "
 TOKENS = "_tokens"  # In its result: how many it had.
 
 
@@ -15,12 +17,16 @@ class BareText(dict[str, Any]):
     """It is never split into passages, and none of it is kept."""
 
 
+class SearchText(str):
+    """In a record's place: a query, which a job embeds as `pipeline.search` would."""
+
+
 def is_blank(document: dict[str, Any], paths: Sequence[str]) -> bool:
     """Whether each of the fields is missing, null, or nothing but white space."""
-    return all(_is_blank(value) for path in paths for value in values_named(document, path))
+    return all(has_nothing(value) for path in paths for value in values_named(document, path))
 
 
-def _is_blank(value: Any) -> bool:
+def has_nothing(value: Any) -> bool:
     if isinstance(value, str):
         return not value.strip() or not (value.isascii() or value.translate(_INVISIBLE).strip())
     return value is None
@@ -34,7 +40,8 @@ def values_named(record: dict[str, Any], names: str) -> list[Any]:
 
 
 def paths_in(names: str) -> list[str]:
-    return [path.strip() for path in names.split(",")] if "," in names else [names]
+    paths = [path.strip() for path in names.split(",")]
+    return paths if len(paths) > 1 and all(paths) else [names]
 
 
 def _values_at(value: Any, path: str) -> list[Any]:
@@ -60,3 +67,4 @@ class Embeds(Struct, frozen=True):
     model: str
     text: str  # The record's field.
     into: str  # The result's.
+    stored_text: str  # The result's field or fields with the text, if that is kept.

@@ -19,7 +19,7 @@ def origin_of(request: Request, settings: Settings) -> Origin:
     if input.files:
         name = request.sources[0].name
         picking = json.dumps([input.files, sorted(input.exclude)])
-        return Origin(short_digest(f"folder {name}"), name, short_digest(picking))
+        return Origin(short_digest(f"folder {name}"), name, short_digest(picking), is_folder=True)
     names = sorted({each.input or each.name for each in request.sources}) or ["Python"]
     more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
     return Origin(short_digest(f"files {names}"), ", ".join(names[:_MOST_NAMED]) + more)

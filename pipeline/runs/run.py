@@ -119,6 +119,7 @@ class Run:
             return
         assert self.summary.finished == self.summary.records, self.summary
         self._tracker.warn_of_empty_joins()
+        self._tracker.warn_of_unread_text()
         (session, ledger, presence), request = self._place, self.entry.request
         if request.mirror:
             first_row = self._pass_number * ROWS_A_PASS

@@ -1,9 +1,11 @@
 """`pipeline search`: embeds a query as the job would, in this process, and ranks its results."""
 
 import contextlib
+import gc
 import sys
+import threading
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy
 from msgspec.structs import replace
@@ -22,7 +24,7 @@ from pipeline.core.errors import (
     user_traceback,
 )
 from pipeline.core.settings import JobSettings, Settings
-from pipeline.definition.built_in import built_in_of
+from pipeline.definition.built_in import BuiltIn, built_in_of
 from pipeline.definition.loading import LoadedJob
 from pipeline.definition.spec import JobSpec, spec_from_settings
 from pipeline.host.gpus import CPU
@@ -30,18 +32,31 @@ from pipeline.host.threads import TORCH, users_count
 from pipeline.models.cpu.runtime import for_single_inputs
 from pipeline.models.revisions import revisions_of
 from pipeline.mongo.client import Db, connect
-from pipeline.mongo.documents import BOOKKEEPING, MERGED_FIELDS, marks_in
+from pipeline.mongo.documents import MERGED_FIELDS, marks_in
 from pipeline.mongo.filters import as_failed_read
 from pipeline.mongo.nearest import StoredVectors
 from pipeline.mongo.values import vectors_as_lists
 from pipeline.mongo.vector_batches import Array, Document, OtherVectors, as_matrix, cosines
 from pipeline.records.identity import short_digest
 from pipeline.records.stacking import as_array
+from pipeline.runs.hits import RERANKED, Shown, check_request, reranked, shown_hit
 from pipeline.runs.local_hooks import load_on, must
 from pipeline.runs.server import mongo_settings
+from pipeline.workers.runtimes.base import Runtime
 
 _SAME_COSINE = 0.995  # Half precision stays above this. Another model is far below.
 _CHECKED_HITS = 8
+
+
+class _KeptModel(NamedTuple):
+    made_by: tuple[JobSpec, str, str]
+    job: Any
+    built_in: BuiltIn
+    runtime: Runtime
+
+
+_kept: list[_KeptModel] = []  # It holds one at most.
+_one_at_a_time = threading.RLock()  # Threads share that model.
 
 
 class Search:
@@ -54,8 +69,15 @@ class Search:
         if spec:
             self._load(spec)
 
-    def nearest(self, query: str, limit: int, where: Document) -> list[dict[str, Any]]:
-        _check_request(query, limit)
+    def nearest(self, query: str, limit: int, where: Document, rerank: bool = False) -> list[Shown]:
+        check_request(query, limit)
+        with _one_at_a_time:
+            hits = self._nearest(query, max(limit, RERANKED) if rerank else limit, where)
+        if rerank:
+            hits = reranked(hits, query, self.info, self._settings.search.reranker)
+        return hits[:limit]
+
+    def _nearest(self, query: str, limit: int, where: Document) -> list[Shown]:
         with self._stored(where) as stored:
             stored.check()
             hits = stored.nearest(self._embed_query(query), limit)
@@ -64,25 +86,20 @@ class Search:
             if stored.unvouched or self._bypasses_infer:
                 sample = documents[:_CHECKED_HITS] + stored.fetch(stored.unvouched)
                 self._embed_again([each for each in sample if each], stored.name)
-        hidden = BOOKKEEPING, self._field
-        return [
-            {"score": hit.score, "document": {k: v for k, v in found.items() if k not in hidden}}
-            for hit, found in zip(hits, documents, strict=True)
-            if found
-        ]
+        found = zip(hits, documents, strict=True)
+        return [shown_hit(hit.score, each, self._field) for hit, each in found if each]
 
     def _load(self, spec: JobSpec) -> None:
-        loaded = LoadedJob(spec)
+        self._spec, loaded = spec, LoadedJob(spec)
         self._job: Any = loaded.instance()
-        self._info = loaded.info(self._job)
+        self.info = loaded.info(self._job)
         built_in = built_in_of(self._job)
         if not (built_in and built_in.vector_field):
             raise UsageError(
-                f"The job {self._info.name!r} cannot embed a query. search needs embed, "
+                f"The job {self.info.name!r} cannot embed a query. search needs embed, "
                 "embed-images or a subclass of one."
             )
         self._built_in, self._field = built_in, built_in.vector_field
-        self.text_field: str = getattr(self._job, "text", "text")
 
     def _from_catalog(self, db: Db) -> tuple[JobEntry, Recipe]:
         entry = picking.embedding_entry(db, picking.named_by_flags(self._settings))
@@ -93,7 +110,7 @@ class Search:
         job = JobSettings(recipe.job, entry.name, entry.collection, options=options)
         self._load(spec_from_settings(job))
         if extra.keys() <= {"query_prefix"}:  # The run may have named its model in another way.
-            self._info = replace(self._info, made_with=recipe.made_with)
+            self.info = replace(self.info, made_with=recipe.made_with)
         return entry, recipe
 
     def _current_revisions(self, db: Db) -> frozenset[bytes] | None:
@@ -103,13 +120,13 @@ class Search:
             entry, recipe = self._from_catalog(db)
             recipes = [recipe]
         else:
-            name = picking.name_in_use(db, self._info, self._settings.job.name)
-            self._info, entry = (
-                replace(self._info, name=name),
-                read_entry(db, self._info.collection, name),
+            name = picking.name_in_use(db, self.info, self._settings.job.name)
+            self.info, entry = (
+                replace(self.info, name=name),
+                read_entry(db, self.info.collection, name),
             )
             recipes = list(filter(None, (entry.recipe, entry.earlier))) if entry else []
-        if not (facts := self._info.built_in):
+        if not (facts := self.info.built_in):
             return None
         stored = next((each.revision for each in recipes if each.model == facts.model), "")
         asked = stored if self._is_from_catalog else facts.revision
@@ -126,7 +143,7 @@ class Search:
             db = connect(server)
             try:
                 revisions = self._current_revisions(db)
-                yield (stored := StoredVectors(db, self._info, self._field, where, revisions))
+                yield (stored := StoredVectors(db, self.info, self._field, where, revisions))
             except OtherVectors as evidence:
                 raise UsageError(
                     f"{stored.name} holds vectors that were made with another model or other "
@@ -138,16 +155,28 @@ class Search:
             finally:
                 db.client.close()
 
-    def _embed_query(self, query: str) -> Array:
+    def _load_model(self) -> None:
+        """The latest one is kept for the next search, for as long as it is the same job's."""
+        made_by = self._spec, self.info.source_hash, self._built_in.pinned_revision
+        if _kept and _kept[0].made_by == made_by:
+            _, self._job, self._built_in, self._runtime = _kept[0]
+            return
+        if _kept:
+            _kept.clear()
+            gc.collect()  # A job and its model refer to each other, and may be large.
         with must("The model would not load"):
             self._built_in.prepare()
         with for_single_inputs():
             self._runtime = load_on(CPU, self._job).runtime
+        _kept.append(_KeptModel(made_by, self._job, self._built_in, self._runtime))
+
+    def _embed_query(self, query: str) -> Array:
+        self._load_model()
         with _explained("Cannot embed the query"):
             try:
                 vector = self._vector_of(self._built_in.query_item(query))
             except LookupError:  # A subclass's `infer` may read fields that only a record has.
-                if not self._info.embeds:
+                if not self.info.embeds:
                     raise
                 self._bypasses_infer = True
                 vector = self._vector_of(self._built_in.query_item(query))
@@ -158,7 +187,7 @@ class Search:
     def _vector_of(self, item: Any) -> Array:
         result: Any
         with self._runtime.lane(), _one_thread():
-            if self._bypasses_infer or self._info.lean:
+            if self._bypasses_infer or self.info.lean:
                 result = self._built_in.columns(self._built_in.divide([item])[0])
             else:
                 result = self._job.infer([item])
@@ -195,7 +224,7 @@ class Search:
             if vector is not None:
                 [cosine] = cosines(as_matrix([document.get(self._field)], len(vector)), vector)
                 agreements += [bool(cosine >= _SAME_COSINE)] if numpy.isfinite(cosine) else []
-            merged |= MERGED_FIELDS in marks_in(document).get(self._info.name, {})
+            merged |= MERGED_FIELDS in marks_in(document).get(self.info.name, {})
         # A merged document's text may have been edited since, and a subclass may store another
         # text than it embeds.
         own_hooks = self._has_own("preprocess", "preprocess_batch", "lookup", "infer", "write")
@@ -217,13 +246,6 @@ class Search:
     def _has_own(self, *hooks: str) -> bool:
         methods = (getattr(self._job, hook) for hook in hooks)
         return not all(each.__module__.startswith("pipeline.") for each in methods)
-
-
-def _check_request(query: str, limit: int) -> None:
-    if type(limit) is not int or limit < 1:
-        raise UsageError(f"limit must be a whole number, 1 or more, not {limit!r}.")
-    if not isinstance(query, str) or not query.strip():
-        raise BadQuery(f"The query must be some text, not {query!r:.60}.")
 
 
 @contextlib.contextmanager

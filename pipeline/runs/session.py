@@ -99,12 +99,17 @@ class Session:
                 said = time.monotonic()
                 log.say(f"Waiting for {self._spec.label} to be imported ({said - started:.0f} s).")
 
-    def start_scheduler(self) -> None:
+    @property
+    def worker_settings(self) -> Settings:
+        """With the private server's address, and without what is secret from a worker."""
         uri = self._server.uri if self._server else self.settings.mongo.uri
         mongo = replace(self.settings.mongo, uri=None if uri == "private" else uri)
         daemon = replace(self.settings.daemon, token=None)
-        settings = replace(self.settings, mongo=mongo, daemon=daemon, given=[])
-        self._scheduler = Scheduler(self._pool, (settings, self._spec, self.info), self._stores)
+        return replace(self.settings, mongo=mongo, daemon=daemon, given=[])
+
+    def start_scheduler(self) -> None:
+        job = self.worker_settings, self._spec, self.info
+        self._scheduler = Scheduler(self._pool, job, self._stores)
 
     def ask(self, question: Question) -> Steps[Answer]:
         feed = self.scheduler.open(Priority.BULK, Store())

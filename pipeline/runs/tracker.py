@@ -1,6 +1,7 @@
 """Follows a run's blocks from their Check until each of their records has an outcome."""
 
 import bisect
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import assert_never
 
@@ -12,6 +13,7 @@ from pipeline.core.summary import TOKEN_KINDS, Summary
 from pipeline.inputs.staging import load_index
 from pipeline.protocol.messages import Ending, JoinTallies
 from pipeline.protocol.orders import Check
+from pipeline.records.texts import CUT_TEXTS, LACKING, TEXTS
 from pipeline.runs.failures import Failures
 from pipeline.scheduler import outcomes as heard
 from pipeline.scheduler.feed import Feed
@@ -30,6 +32,7 @@ class Tracker:
         self.summary, self.failures = summary, failures
         self._blocks: list[_UnderWay] = []  # In the order of their rows.
         self._joins: JoinTallies = {}
+        self._counts: Counter[str] = Counter()
         self.failed_removals = 0  # Records that have left the source, but whose results remain.
 
     @property
@@ -65,6 +68,17 @@ class Tracker:
                 log.warn(f"nothing matched in the join of {label}, for {items}. {hint}")
         self._joins.clear()
 
+    def warn_of_unread_text(self) -> None:
+        counts, self._counts = self._counts, Counter()
+        if cut := counts[CUT_TEXTS]:
+            log.warn(
+                f"the model read only the start of {log.amount(cut, 'long text')}. With embed, "
+                "--option passage_tokens=N has all of a text read."
+            )
+        for name, count in counts.items():
+            if name.startswith(LACKING) and count >= counts[TEXTS]:
+                log.warn(f"no record that was run has the field {name.removeprefix(LACKING)!r}.")
+
     def _hear(self, feed: Feed, outcomes: Iterable[heard.Outcome]) -> None:
         for outcome in outcomes:
             match outcome:
@@ -95,6 +109,7 @@ class Tracker:
                         asked_before, matched_before, _ = self._joins.get(label, (0, 0, ""))
                         self._joins[label] = asked_before + asked, matched_before + matched, hint
                 case heard.Counted(counts):
+                    self._counts += counts
                     self.summary.reused += counts["reused"]
                     if counts.keys() & TOKEN_KINDS:
                         self.summary.add_tokens(counts)

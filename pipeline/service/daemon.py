@@ -208,6 +208,8 @@ class Daemon:
         try:
             self._handle_signals()  # Ray installs handlers of its own.
             yield from session.importing()
+            if settings.search.serve and not session.info.vector_field:
+                raise UsageError("search.serve needs the job embed, embed-images or a subclass.")
             session.start_server()
             session.start_scheduler()
         except BaseException:

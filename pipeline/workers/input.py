@@ -152,6 +152,8 @@ class Input(Handler):
         with contextlib.closing(folder.records()) as records:
             files = ((name, order.folder, [(0, record)]) for name, record in records)
             self._stage(files, order.scratch, input_task, order.limit)
+        if remark := folder.passed_over:
+            self.context.notice(remark[0].lower() + remark[1:], topic="near misses")
         return orders.ReadThrough(folder.gap)
 
     def _recall(self, order: orders.Recall, input_task: InputTask) -> orders.ReadThrough:

@@ -6,7 +6,8 @@ from functools import lru_cache, partial
 from types import GeneratorType
 from typing import Any
 
-from pipeline.core.errors import BadRecord, RetryLater, Surroundings
+from pipeline.core.errors import BadRecord, RetryLater, Surroundings, UsageError
+from pipeline.definition.built_in import built_in_of
 from pipeline.definition.job import INPUT_FOLDER
 from pipeline.definition.snapshots import Keeper, copied, snapshot
 from pipeline.host.arena import Opened
@@ -19,7 +20,7 @@ from pipeline.protocol.stages import Stage
 from pipeline.records.chunk import Parts
 from pipeline.records.files import FileRecord
 from pipeline.records.plain import all_are
-from pipeline.records.texts import is_blank
+from pipeline.records.texts import SearchText, is_blank
 from pipeline.workers.assignment import Assignment, payload_of
 from pipeline.workers.attempts import Attempts, blame_for, one_each, prepare
 from pipeline.workers.context import Context, Handler
@@ -48,6 +49,8 @@ class Preprocess(Handler):
         # Slices of one block tend to follow each other. It holds only text and bytes.
         self._open_block = lru_cache(1)(partial(Opened, context.arena))
         self._files: dict[int, FileRecord] = {}  # Of the task in hand, by their indices.
+        self._queries: dict[int, Any] = {}  # The same, of the items that no hook is to make.
+        self._built_in = built_in_of(self.job)
         prepare(self.job)
         # The pool has work in hand; a stage that feeds a device or MongoDB should not wait for it.
         os.nice(_NICENESS)
@@ -57,7 +60,13 @@ class Preprocess(Handler):
         assignment = Assignment(self.context, task, self._open_block(payload_of(task)))
         batched = "preprocess_batch" in self.info.hooks
         self._files.clear()
-        assignment.set_values((self._in_batches if batched else self._singly)(assignment))
+        self._queries.clear()
+        values = (self._in_batches if batched else self._singly)(assignment)
+        for index, item in self._queries.items():
+            values[index] = item
+        assignment.set_values(values)
+        if self._built_in:
+            assignment.counts += self._built_in.take_counts()
         for index, record in self._files.items():
             if record.has_changed():
                 assignment.distrust(index)
@@ -136,7 +145,14 @@ class Preprocess(Handler):
         """No input stage has checked a call's records."""
         packed = assignment.items[index]
         try:
-            return checked(packed)[0] if type(packed) is str else unpacked(packed)
+            record: Any = checked(packed)[0] if type(packed) is str else unpacked(packed)
         except BadRecord as error:
             assignment.fail(index, error, Stage.INPUT)
             return _BLANK
+        if type(record) is not SearchText or not self._built_in:
+            return record
+        try:
+            self._queries[index] = self._built_in.query_item(str(record))
+        except (BadRecord, UsageError) as error:
+            assignment.fail(index, error)
+        return _BLANK

@@ -88,4 +88,4 @@ def test_a_wrong_precision_is_refused(project):
 
 def test_text_cut_in_the_middle_of_an_emoji_is_named_as_that():
     with pytest.raises(BadRecord, match=r"'text' holds half of a surrogate pair, '\\ud83d'"):
-        Embed()._text_of({"text": "so good \ud83d"})
+        Embed().__built_in__.text_of({"text": "so good \ud83d"})

@@ -1,5 +1,8 @@
 """`search`, on results that real runs stored and on many made-up vectors."""
 
+import gc
+import weakref
+
 import bson
 import numpy as np
 import pytest
@@ -269,3 +272,35 @@ def test_merged_results_and_those_of_a_custom_write_are_searched(project, models
     found = project.cli("search", "the water", "--limit", 1)
     assert (found.stdout, found.stderr) == ("1.000  1\n       The\\x1b water\n", "Imported.\n")
     assert "other options" in project.cli("search", "tea", "--option", "prefix=a", status=2).stderr
+
+
+def test_the_model_is_kept_until_another_is_needed(library, models, monkeypatch):
+    from pipeline.runs import search
+
+    loaded, load_on = [], search.load_on
+    monkeypatch.setattr(
+        search, "load_on", lambda *given: loaded.append(weakref.ref(given[1])) or load_on(*given)
+    )
+    library.embed(passage_tokens=30)
+    for _ in range(3):
+        assert ids(library.search(options={"passage_tokens": 30}))[0] == 3
+    assert len(loaded) == 1 and not gc.get_freeze_count()
+    library.search(options={"passage_tokens": 30, "query_prefix": "tea "})
+    gc.collect()
+    assert [each() is None for each in loaded] == [True, False]
+
+
+def test_reranking_gives_the_cross_encoders_scores(library):
+    from sentence_transformers import CrossEncoder
+
+    library.embed()
+    hits, query = library.search(rerank=True, limit=5), TEXTS[3]
+    model = CrossEncoder("cross-encoder/ms-marco-MiniLM-L6-v2", device="cpu")
+    scores = model.predict([(query, text) for text in TEXTS])
+    assert ids(hits) == np.argsort(-scores)[:5].tolist()
+    assert np.allclose([each["rerank_score"] for each in hits], np.sort(scores)[:-6:-1], atol=1e-4)
+    with pytest.raises(pipeline.UsageError, match="is no cross-encoder"):
+        library.search(rerank=True, set=[f"search.reranker={library.model}"])
+    library.db.embed.update_many({}, {"$unset": {"text": ""}})
+    with pytest.raises(pipeline.UsageError, match="these results hold none"):
+        library.search(rerank=True)

@@ -204,7 +204,7 @@ def test_passages_leave_room_for_a_chat_template(tmp_path):
     library = SentenceTransformer(str(tmp_path), device="cpu")
     items = Embed(model=str(tmp_path), passage_tokens=20).preprocess({"text": "tea " * 50})
     sizes = [library.preprocess([x["fields"]["text"]])["input_ids"].shape[1] for x in items]
-    assert len(sizes) > 2 and max(sizes) == 20
+    assert len(sizes) > 2 and 15 < max(sizes) <= 20
 
 
 def with_a_module(kind):

@@ -1,9 +1,11 @@
 """Each example, run as docs/examples.md says."""
 
 import json
+import shutil
 import sys
 
 import numpy as np
+import pytest
 
 from pipeline.jobs.embed import Embed
 from tests.support.project import ROOT
@@ -79,3 +81,18 @@ def test_the_corpus_can_be_decoded_from_its_tokens(project):
 def test_the_keras_model_gives_torchs_vectors(project):
     assert run(project, "keras_minilm/texts.jsonl", "keras_minilm/job.py") == {"stored": 3}
     assert distance_from_torch(project.stored("kerasminilm")) < 1e-3
+
+
+@pytest.mark.skipif(not shutil.which("espeak-ng"), reason="It needs espeak-ng, to make speech.")
+def test_recordings_are_transcribed_and_can_be_searched(project):
+    project.environment["PIPELINE_DEVICE__USE"] = "cpu"
+    (project.folder / "recordings").mkdir()
+    said = {"a": "The weather will be cold tomorrow.", "b": "I would like a cup of coffee."}
+    for name, text in said.items():
+        project.spawn("espeak-ng", "-s", "130", "-w", f"recordings/{name}.wav", text).finish()
+    files = "recordings", "--files", "**/*.{wav,flac,mp3,ogg}"
+    project.cli("sync", "--once", *files, "--job", EXAMPLES / "audio/job.py")
+    source = "--from", "transcripts", "--in-place"
+    project.cli("sync", "--once", *source, "--job", "embed", "--after", "transcribe")
+    best = project.cli("search", "a hot drink", "--limit", "1", "--json").json["document"]
+    assert best["path"] == "b.wav" and "coffee" in best["text"].lower()

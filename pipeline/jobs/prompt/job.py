@@ -12,6 +12,7 @@ from pipeline.definition.built_in import BuiltInFacts, is_our_code
 from pipeline.definition.job import Job
 from pipeline.jobs.base import KeepingBuiltIn, check_into
 from pipeline.jobs.prompt.template import Template
+from pipeline.jobs.reading import FILE_TEXT, document_of
 from pipeline.models.remote import Endpoint
 from pipeline.records.files import FileRecord
 from pipeline.records.identity import MISSING, field
@@ -66,7 +67,12 @@ class BuiltInPrompt(KeepingBuiltIn):
     def made_fields(self) -> tuple[str, ...]:
         return (self.job.into,)
 
-    def item_of(self, record: dict[str, Any]) -> dict[str, Any]:
+    def item_of(self, record: dict[str, Any]) -> dict[str, Any] | None:
+        kept = self.kept(record)
+        if isinstance(record, FileRecord) and FILE_TEXT in self._fields:
+            if not (text := document_of(self.job, record).whole):
+                return None
+            record = {**record, FILE_TEXT: text}
         system, prompt = (each.filled(partial(self._value, record)) for each in self._templates)
         if self._schema:  # Some servers never show the model the schema that they are sent.
             system += f"\n\nAnswer with JSON alone, which keeps to this schema: {self._schema.text}"
@@ -75,7 +81,7 @@ class BuiltInPrompt(KeepingBuiltIn):
             encoded = msgspec.json.encode([*messages, {"role": "user", "content": prompt}])
         except UnicodeEncodeError:
             raise BadRecord("Its text holds half of a surrogate pair. Remove that.") from None
-        return {"messages": encoded, "fields": self.kept(record)}
+        return {"messages": encoded, "fields": kept}
 
     def load(self) -> None:
         from pipeline.jobs.prompt.chat import Chat
@@ -112,8 +118,6 @@ class BuiltInPrompt(KeepingBuiltIn):
             await self._chat.close()
 
     def _value(self, record: dict[str, Any], path: str) -> Any:
-        if isinstance(record, FileRecord) and path == "text":
-            return record.text(self.job.path(record["path"]))
         if (value := field(record, path)) is MISSING:
             hint = suggestion(path, map(str, record))
             raise BadRecord(f"The record has no field {path!r}, which the prompt names. {hint}")

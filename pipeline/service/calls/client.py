@@ -3,17 +3,18 @@
 import contextlib
 import http.client
 import itertools
+import json
 import math
 import os
 import socket
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 from urllib.parse import urlsplit
 
 from pipeline.core.config import Flags, load_settings
-from pipeline.core.errors import BadRecord, NoAnswer, RecordError, UsageError
+from pipeline.core.errors import BadQuery, BadRecord, NoAnswer, RecordError, UsageError
 from pipeline.core.settings import Settings
 from pipeline.inputs.records import Broken, parse
 from pipeline.mongo.extended_json import DOLLAR, ESCAPED_DOLLAR, json_bytes
@@ -103,6 +104,26 @@ class Service:
                 stage, message = error["stage"], error["message"]
                 raise RecordError(index, stage, message, error.get("traceback", ""))
             yield answer["result"]
+
+    def search(
+        self,
+        text: str | os.PathLike[str],
+        *,
+        limit: int = 10,
+        where: str | Mapping[str, Any] | None = None,
+        rerank: bool = False,
+    ) -> list[dict[str, Any]]:
+        """The stored results nearest to the text, as `pipeline.search` gives them."""
+        query = os.fspath(text) if isinstance(text, os.PathLike) else text
+        asked = {"query": query, "limit": limit, "rerank": rerank, "where": None}
+        if where is not None:
+            from pipeline.mongo.filters import filter_text, parse_filter
+
+            asked["where"] = json.loads(filter_text(parse_filter(where)))
+        status, reply = self._request("/v1/search", json.dumps(asked, default=repr).encode())
+        if status != 200:
+            raise BadQuery(reply["error"]["message"])
+        return list(reply["results"])
 
     def _answers(self, records: Iterable[Any]) -> Iterator[Answer]:
         encoded = map(_encoded, records)

@@ -4,7 +4,6 @@ import contextlib
 import os
 import select
 import socket
-import subprocess
 import time
 from collections.abc import Callable
 from typing import Any
@@ -13,13 +12,12 @@ from msgspec.structs import asdict, replace
 
 from pipeline.core import log
 from pipeline.core.errors import PipelineError
-from pipeline.host.channel import SupervisorEnd
-from pipeline.host.processes import python_command
 from pipeline.protocol.messages import Failure, Respond
 from pipeline.protocol.stages import Priority, Stage
 from pipeline.runs.session import Session
 from pipeline.scheduler.feed import Feed
 from pipeline.scheduler.outcomes import Failed, Lost, Returned
+from pipeline.service.calls.helper import Helper
 from pipeline.service.calls.listeners import listen
 from pipeline.service.calls.messages import (
     CallFigures,
@@ -29,6 +27,7 @@ from pipeline.service.calls.messages import (
     ServiceState,
     ToCompute,
 )
+from pipeline.service.searches.messages import SearchSetup
 from pipeline.state.folder import StateFolder
 
 _RESTART_SECONDS = 1.0
@@ -40,6 +39,7 @@ class Dispatcher:
     """A part of the loop. It keeps each record until it is answered, so a reload loses none.
 
     The gateway starts with the first caller, so a service that has none spends nothing on them.
+    One that searches starts it at once, to have the vectors ready.
     """
 
     def __init__(self, state: StateFolder, session: Session, note: Callable[..., None]) -> None:
@@ -48,7 +48,7 @@ class Dispatcher:
         with contextlib.ExitStack() as stack:
             self._listeners = listen(state, session.settings.daemon.address, stack)
             self._listening = stack.pop_all()
-        self._gateway: _Gateway | None = None
+        self._gateway: Helper | None = None
         self._start_at = 0.0
         self._session: Session | None = None
         self._feed: Feed | None = None
@@ -92,7 +92,7 @@ class Dispatcher:
     def before_wait(self) -> float:
         if not self._gateway:
             return _RESTART_SECONDS if time.monotonic() < self._start_at else float("inf")
-        self._note_outage()
+        self._note_changes()
         if self._feed and self._take(self._feed):
             return 0
         self._gateway.channel.flush()
@@ -100,8 +100,8 @@ class Dispatcher:
 
     def after_wait(self) -> None:
         if not (gateway := self._gateway):
-            if self.descriptors() and _is_called(self._listeners):
-                self._gateway = _Gateway(self._listeners)
+            if self.descriptors() and (self._service.search or _is_called(self._listeners)):
+                self._gateway = Helper("pipeline.service.calls.gateway", self._listeners)
                 self._gateway.channel.send(self._service)
             return
         rows = []
@@ -121,13 +121,15 @@ class Dispatcher:
             self._owed.clear()
             self._close_feed()
 
-    def _note_outage(self) -> None:
-        """Only `lookup` makes a call depend on MongoDB."""
-        outage = ""
+    def _note_changes(self) -> None:
+        outage, search = "", self._service.search
+        # Only `lookup` makes a call depend on MongoDB.
         if (session := self._session) and "lookup" in session.info.hooks:
             outage = "MongoDB, which is unreachable" if session.scheduler.waits.in_outage else ""
-        if outage != self._service.outage:
-            self._set(replace(self._service, outage=outage))
+        if session and search and search.revision != session.revisions.chosen:
+            search = _search_of(session)  # After a start during an outage, it is known only later.
+        if outage != self._service.outage or search is not self._service.search:
+            self._set(replace(self._service, outage=outage, search=search))
 
     def _set(self, service: ServiceState) -> None:
         self._service = service
@@ -170,29 +172,6 @@ class Dispatcher:
             self._feed = None
 
 
-class _Gateway:
-    def __init__(self, listeners: list[socket.socket]) -> None:
-        ours, theirs = socket.socketpair()
-        lifeline, self._lifeline = os.pipe()
-        descriptors = theirs.fileno(), lifeline, *(each.fileno() for each in listeners)
-        self._process = subprocess.Popen(
-            python_command("pipeline.service.calls.gateway", *descriptors),
-            stdin=subprocess.DEVNULL,
-            stdout=2,
-            pass_fds=descriptors,
-            process_group=0,
-        )
-        theirs.close()
-        os.close(lifeline)
-        self.channel = SupervisorEnd(ours)
-
-    def close(self) -> None:
-        self._process.kill()
-        self._process.wait()
-        self.channel.close()
-        os.close(self._lifeline)
-
-
 def _state_of(session: Session) -> ServiceState:
     settings, info = session.settings, session.info
     return ServiceState(
@@ -200,10 +179,21 @@ def _state_of(session: Session) -> ServiceState:
         settings.limits.record_bytes,
         info.embeds,
         session.scheduler.resources.memory.value,
+        model=(info.built_in and (info.built_in.model or session.revisions.chosen)) or info.name,
+        search=_search_of(session),
         # A hang in company takes that limit twice to trace, and then the model is loaded again.
         patience_seconds=2 * settings.limits.call_seconds + _RELOAD_SECONDS,
         opens_files=bool(info.built_in and info.built_in.task.endswith("-images")),
     )
+
+
+def _search_of(session: Session) -> SearchSetup | None:
+    if not session.settings.search.serve:
+        return None
+    memory_bytes = session.scheduler.resources.memory.value // 2
+    reranker = session.settings.search.reranker
+    results = session.worker_settings.results
+    return SearchSetup(results, session.info, session.revisions.chosen, memory_bytes, reranker)
 
 
 def _is_called(listeners: list[socket.socket]) -> bool:

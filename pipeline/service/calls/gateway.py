@@ -19,14 +19,25 @@ from pipeline.host import processes
 from pipeline.host.channel import SupervisorEnd
 from pipeline.service.calls.call_queue import Call, CallQueue
 from pipeline.service.calls.connections import Connections
+from pipeline.service.calls.helper import send_soon
 from pipeline.service.calls.messages import CallFigures, Outcome, Packed, ServiceState
-from pipeline.service.calls.routes import JSON, Embeddings, Records, Refusal
+from pipeline.service.calls.refusal import Refusal
+from pipeline.service.calls.routes import (
+    JSON,
+    MOST_SEARCH_BYTES,
+    Embeddings,
+    Records,
+    SearchRequest,
+    list_of_models,
+)
 from pipeline.service.calls.transfers import TRANSFER_SECONDS, Transfer, Transfers
+from pipeline.service.searches.link import SearcherLink
 
 _ROUTES: dict[str, type[Records | Embeddings]] = {
     "/v1/call": Records,
     "/v1/embeddings": Embeddings,
 }
+_SEARCH, _MODELS = "/v1/search", "/v1/models"
 _REVIEW_SECONDS = 0.5
 _OUTAGE_SECONDS = 5.0  # For which an accepted call waits, in case MongoDB is only failing over.
 
@@ -42,7 +53,7 @@ class _Waiting:
 
 
 class Gateway:
-    """Once it has accepted a call it answers it, also when it has been computed to stop."""
+    """Once it has accepted a call it answers it, also when it has been told to stop."""
 
     def __init__(self, channel: SupervisorEnd) -> None:
         self._channel, self._queue = channel, CallQueue()
@@ -53,6 +64,7 @@ class Gateway:
         self._waiting: set[_Waiting] = set()
         self._transfers = Transfers()
         self._will_ask = False
+        self._searcher = SearcherLink(lambda: self._service.patience_seconds)
         self._loop.add_reader(channel, self._hear)
 
     async def serve(self, listeners: list[socket.socket]) -> None:
@@ -120,16 +132,34 @@ class Gateway:
         self, request: web.BaseRequest, transfer: Transfer, is_local: bool
     ) -> bytes:
         service, started = self._service, time.monotonic()
-        if not (route := _ROUTES.get(request.path)):
-            raise Refusal(404, f"The routes are POST {', POST '.join(_ROUTES)} and GET /health.")
+        if request.path == _MODELS:
+            return list_of_models(service)
+        if request.path not in (*_ROUTES, _SEARCH):
+            posted = ", ".join([*_ROUTES, _SEARCH])
+            raise Refusal(404, f"The routes are POST {posted}, and GET {_MODELS} and /health.")
         if request.method != hdrs.METH_POST:
             raise Refusal(405, "Use POST.")
         self._check_available()
-        asked = route(await transfer.read(service.most_bytes), service)
-        outcomes = asked.failures | await self._outcomes(asked.records)
-        body = asked.reply([outcomes[at] for at in range(len(outcomes))], is_local)
+        if request.path == _SEARCH:
+            body = await self._search(transfer, is_local)
+        else:
+            asked = _ROUTES[request.path](await transfer.read(service.most_bytes), service)
+            outcomes = asked.failures | await self._outcomes(asked.records)
+            body = asked.reply([outcomes[at] for at in range(len(outcomes))], is_local)
         self._queue.answered((now := time.monotonic()) - started, now)
         return body
+
+    async def _search(self, transfer: Transfer, is_local: bool) -> bytes:
+        if not (service := self._service).search:
+            raise Refusal(404, "This service does not search. Set search.serve = true for that.")
+        body = await transfer.read(service.most_bytes)
+        if len(body) > MOST_SEARCH_BYTES:
+            raise Refusal(413, f"A search may have {MOST_SEARCH_BYTES:,} bytes.")
+        asked = SearchRequest(body, service)
+        embedded = (await self._outcomes([asked.record]))[0]
+        if self._service.search != service.search:  # The vector may be the other model's.
+            raise Refusal(503, "The service has just reloaded its job. Try again.")
+        return await self._searcher.reply_to(partial(asked.to_search, embedded, is_local))
 
     def _check_available(self) -> None:
         if self._service.is_stopping or self._service.outage or not self._service.was_ready:
@@ -181,6 +211,7 @@ class Gateway:
         for message in self._channel.receive():
             if isinstance(message, ServiceState):
                 self._service = message
+                self._searcher.use(message.search if message.was_ready else None)
                 self._changed.set()
             else:
                 self._queue.hear(message, time.monotonic())
@@ -189,14 +220,7 @@ class Gateway:
         self._ask()
 
     def _send(self, message: object) -> None:
-        self._channel.send(message)
-        if self._channel.unsent:
-            self._loop.add_writer(self._channel, self._flush)
-
-    def _flush(self) -> None:
-        self._channel.flush()
-        if not self._channel.unsent:
-            self._loop.remove_writer(self._channel)
+        send_soon(self._channel, message, self._loop)
 
 
 def _has_token(request: web.BaseRequest, token: str | None) -> bool:

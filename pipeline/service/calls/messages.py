@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from pipeline.protocol.messages import Failure
 from pipeline.records.texts import Embeds
+from pipeline.service.searches.messages import SearchSetup
 
 SOCKET = "calls.sock"
 MOST_RECORDS = 2**14  # In one call.
@@ -21,6 +22,8 @@ class ServiceState(Struct, frozen=True):
     most_bytes: int
     embeds: Embeds | None
     memory_bytes: int = 0  # What all the workers may use.
+    model: str = ""
+    search: SearchSetup | None = None
     patience_seconds: float = 0.0  # For which a call may go without any record being answered.
     opens_files: bool = False  # A record's error may tell of this host's files.
     outage: str = ""  # What the job's `lookup` cannot reach.

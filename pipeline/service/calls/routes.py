@@ -5,7 +5,7 @@ import functools
 import pickle
 import struct
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -13,26 +13,17 @@ from pipeline.core import log
 from pipeline.core.errors import BadRecord
 from pipeline.protocol.messages import Failure
 from pipeline.protocol.stages import Stage
-from pipeline.records.texts import TOKENS, BareText
+from pipeline.records.texts import TOKENS, BareText, SearchText
 from pipeline.service.calls.messages import MOST_RECORDS, Outcome, Packed, ServiceState
+from pipeline.service.calls.refusal import Refusal
+from pipeline.service.searches.messages import ToSearch
 
 JSON = "application/json"
+MOST_HITS, MOST_SEARCH_BYTES = 1000, 2**20
 _SAFE_BYTES = 2**20  # An array this short cannot have so many members that they matter.
 _CONTAINER_BYTES, _VALUE_BYTES = 64, 16  # About the least that Python takes for each.
-
-
-class Refusal(Exception):
-    """Its body is in OpenAI's form, on every route."""
-
-    def __init__(self, status: int, message: str) -> None:
-        self.status, self.message = status, message
-
-    @property
-    def body(self) -> bytes:
-        kind = "server_error" if self.status >= 500 else "invalid_request_error"
-        code = {401: "invalid_api_key", 429: "rate_limit_exceeded"}.get(self.status)
-        error = {"message": self.message, "type": kind, "param": None, "code": code}
-        return msgspec.json.encode({"error": error})
+# The cause would tell a stranger which files this host has.
+_NO_IMAGE = "The record has no image that can be read. The socket says why."
 
 
 class _CallRequest(msgspec.Struct):
@@ -43,6 +34,14 @@ class _EmbeddingsRequest(msgspec.Struct):
     input: msgspec.Raw
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: int | None = None
+    input_type: Any = None
+
+
+class _SearchRequest(msgspec.Struct, forbid_unknown_fields=True):
+    query: str
+    limit: Annotated[int, msgspec.Meta(ge=1, le=MOST_HITS)] = 10
+    where: msgspec.Raw = msgspec.Raw(b"null")
+    rerank: bool = False
 
 
 class Records:
@@ -72,8 +71,7 @@ class Records:
         if is_local and failure.traceback:
             error["traceback"] = log.hide_passwords(failure.traceback)
         if self._opens_files and failure.stage is Stage.PREPROCESS and not is_local:
-            # The cause would tell a stranger which files this host has.
-            error["message"] = "The record has no image that can be read. The socket says why."
+            error["message"] = _NO_IMAGE
         return msgspec.json.encode({"error": error})
 
 
@@ -88,11 +86,17 @@ class Embeddings:
         self._request = decoded(body, _EmbeddingsRequest, form)
         given = self._request.input
         members = [given] if memoryview(given)[0] == ord('"') else _members(given, form)
-        form = "texts: another model's tokens mean nothing here"
+        if members and bytes(memoryview(members[0])[:1]) in b"[0123456789":
+            raise Refusal(
+                400,
+                "input holds tokens, and another model's tokens mean nothing here. Send texts. "
+                "With LangChain's OpenAIEmbeddings, pass check_embedding_ctx_length=False.",
+            )
         texts = [decoded(each, str, form) for each in members]
         if not texts:
             raise Refusal(400, "input is an empty list. Give at least one text.")
-        records = (BareText({self._embeds.text: text}) for text in texts)
+        is_query = self._request.input_type in ("query", "search_query")
+        records = (SearchText(x) if is_query else BareText({self._embeds.text: x}) for x in texts)
         self.records: list[Packed | None] = list(map(pickle.dumps, records))
         self.failures: dict[int, Outcome] = {}
 
@@ -111,11 +115,7 @@ class Embeddings:
         if isinstance(outcome, Failure):
             message = f"input[{at}] failed in {outcome.stage}: {log.hide_passwords(outcome.error)}"
             raise Refusal(400 if outcome.stage is Stage.PREPROCESS else 500, message)
-        result = msgspec.json.decode(outcome)
-        vector = result.get(self._embeds.into) if isinstance(result, dict) else None
-        if not (isinstance(vector, list) and {float}.issuperset(map(type, vector))):
-            raise Refusal(500, f"The job made no vector of input[{at}].")
-        return dict(result)
+        return _with_vector(outcome, self._embeds.into, f"input[{at}]")
 
     def _vector(self, vector: list[float]) -> list[float] | str:
         if self._request.dimensions not in (None, len(vector)):
@@ -123,6 +123,45 @@ class Embeddings:
         if self._request.encoding_format != "base64":
             return vector
         return base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()
+
+
+class SearchRequest:
+    """`/v1/search`. The job embeds its query as it would a call's record."""
+
+    def __init__(self, body: bytearray, service: ServiceState) -> None:
+        assert service.search is not None
+        self._field, self._opens_files = service.search.info.vector_field, service.opens_files
+        form = '{"query": "text", "limit": 10, "where": {}, "rerank": false}'
+        self._request = decoded(body, _SearchRequest, form)
+        if not self._request.query.strip():
+            raise Refusal(400, "The query must be some text.")
+        self.record = pickle.dumps(SearchText(self._request.query))
+
+    def to_search(self, embedded: Outcome, is_local: bool, number: int) -> ToSearch:
+        if isinstance(embedded, Failure):
+            is_the_querys = embedded.stage is Stage.PREPROCESS
+            message = log.hide_passwords(embedded.error)
+            if self._opens_files and is_the_querys and not is_local:
+                message = _NO_IMAGE
+            raise Refusal(400 if is_the_querys else 500, f"Cannot embed the query: {message}")
+        vector, asked = _with_vector(embedded, self._field, "the query")[self._field], self._request
+        if not any(vector):
+            raise Refusal(400, "The model gives the query no usable vector.")
+        where = "{}" if bytes(asked.where) == b"null" else str(asked.where, "utf-8", "replace")
+        return ToSearch(number, asked.query, vector, asked.limit, where, asked.rerank)
+
+
+def list_of_models(service: ServiceState) -> bytes:
+    model = {"id": service.model, "object": "model", "created": 0, "owned_by": "pipeline"}
+    return msgspec.json.encode({"object": "list", "data": [model]})
+
+
+def _with_vector(outcome: bytes, field: str, of_what: str) -> dict[str, Any]:
+    result = msgspec.json.decode(outcome)
+    vector = result.get(field) if isinstance(result, dict) else None
+    if not (isinstance(vector, list) and {float}.issuperset(map(type, vector))):
+        raise Refusal(500, f"The job made no vector of {of_what}.")
+    return dict(result)
 
 
 def decoded(body: bytearray | msgspec.Raw, kind: Any, form: str) -> Any:

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator
 from aiohttp import hdrs, web
 
 from pipeline.core import log
-from pipeline.service.calls.routes import JSON, Refusal
+from pipeline.service.calls.refusal import Refusal
+from pipeline.service.calls.routes import JSON
 
 TRANSFER_SECONDS = 60  # For a caller to send its request, or to read its reply.
 _STALL_SECONDS = 10  # For each further piece of either.
