@@ -115,7 +115,7 @@ def capacities(arena, chosen):
     for capacity in chosen:
         cases, at_once = kinds(capacity), 5 if capacity < 1000 else 2
         ours = side_by_side(lambda x: our_rate(arena, x), cases.values(), at_once)
-        tuned = side_by_side(lambda x: script_rate(arena, x), cases.values(), 5)
+        tuned = side_by_side(lambda x: script_rate(arena, x), cases.values(), at_once)
         for name, (rate, refused), script in zip(cases, ours, tuned, strict=True):
             yield (
                 f"{name}, {capacity:,}",

@@ -16,16 +16,20 @@ _BY_CONTENT = [
     (rb"%!PS", "PostScript", "Convert it to PDF"),
     (rb"AT&TFORM", "DjVu", "Convert it to PDF"),
     (rb"%PDF-", "a PDF", "Read it with embed or classify, and --files"),
-    (rb"PK\3\4.{26}mimetype.{,40}opendocument", "an OpenDocument file", _AS_WORD),
-    (rb"PK\3\4.{26}mimetype.{,40}epub", "an EPUB book", "Convert it to PDF or HTML"),
+    (rb"PK\x03\x04.{26}mimetype.{,40}opendocument", "an OpenDocument file", _AS_WORD),
+    (rb"PK\x03\x04.{26}mimetype.{,40}epub", "an EPUB book", "Convert it to PDF or HTML"),
     (
-        rb".{4}ftyp(hei[cxms]|hev[cx]|m[is]f1)",
+        rb"\0.{3}ftyp(hei[cxms]|hev[cx]|m[is]f1)",
         "a HEIC photo",
         "To read those, pip install pillow-heif",
     ),
-    (rb".{4}ftypcrx|FUJIFILMCCD-RAW|IIR[OS]|IIU\0", "a camera's raw photo", _AS_JPEG),
-    (rb".{4}ftypM4[AB]|ID3|OggS|fLaC|RIFF.{4}WAVE", "a sound recording", "Transcribe it first"),
-    (rb".{4}(ftyp(qt|mp4|iso|M4V|3gp)|moov)|\x1aE\xdf\xa3", "a video", _SKIP),
+    (rb"\0.{3}ftypcrx|FUJIFILMCCD-RAW|IIR[OS]\x08|IIU\0", "a camera's raw photo", _AS_JPEG),
+    (
+        rb"\0.{3}ftypM4[AB]|ID3[\x02-\x04]|OggS\0|fLaC[\0\x80]|RIFF.{4}WAVE",
+        "a sound recording",
+        "Transcribe it first",
+    ),
+    (rb"\0.{3}(ftyp(qt|mp4|iso|M4V|3gp)|moov)|\x1aE\xdf\xa3", "a video", _SKIP),
     (rb"\xff\x0a|\0\0\0\x0cJXL ", "a JPEG XL picture", _AS_JPEG),
     (rb"8BPS\0", "a Photoshop picture", _AS_JPEG),
     (rb"\x1f\x8b|7z\xbc\xaf|Rar!\x1a|\xfd7zXZ|\x28\xb5\x2f\xfd", "an archive", "Unpack it first"),
@@ -39,7 +43,9 @@ _BY_ENDING = [
     ("dng nef nrw cr2 arw pef srw", "a camera's raw photo", _AS_JPEG),
     ("zip", "an archive", "Unpack it first"),
 ]
-_PICTURES = rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|RIFF.{4}WEBP|II\*\0|MM\0\*|.{4}ftypavi[fs]"
+_PICTURES = (
+    rb"\x89PNG|\xff\xd8\xff|GIF8[79]a.{,6}[\0-\x08]|RIFF.{4}WEBP|II\*\0|MM\0\*|\0.{3}ftypavi[fs]"
+)
 SIGNATURE_BYTES = 128
 
 

@@ -57,6 +57,7 @@ def parts(job, record):
         ("a.txt", "---\ntitle: x\n---\nTea.", "---\ntitle: x\n---\nTea."),
         ("a.md", f"One.![a]({PICTURE})Two.", "One.\n\nTwo."),
         ("a.md", f'One.<img alt="a" src="{PICTURE}" />Two.\n[b]: <{PICTURE}>', "One.\n\nTwo.\n"),
+        ("a.txt", "ID3 is an algorithm.", "ID3 is an algorithm."),
         ("a.md", " \n\u200b\n", ""),
         ("a.pdf", b"", ""),
         ("~$a.docx", b"\x05owner\0\0", ""),
@@ -67,7 +68,7 @@ def parts(job, record):
         (
             "a.HTM",
             "<title>Locks</title><style>p {}</style><nav>Home</nav><script>var a</script>"
-            f"<p>Oil\n <b>th</b>em &amp;<br>wait.<img src='{PICTURE}'><p hidden>No<svg>x</svg>"
+            f"<p>Oil\n <b>th</b>em &amp;<br>wait.<img src='{PICTURE}'><p hidden>No</p><svg>x</svg>"
             "<table><tr><td>a. b<td>c<tr><td>d<td>e</table><pre>f\ng</pre><!-- h -->",
             "Locks\n\nOil them &\nwait.\n\na. b | c\n\nd | e\n\nf\ng",
         ),

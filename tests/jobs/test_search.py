@@ -281,7 +281,8 @@ def test_the_model_is_kept_until_another_is_needed(library, models, monkeypatch)
     monkeypatch.setattr(
         search, "load_on", lambda *given: loaded.append(weakref.ref(given[1])) or load_on(*given)
     )
-    library.embed(passage_tokens=30)
+    vectors = zip(RECORDS, library.vectors(TEXTS), strict=True)
+    library.put([x | {"embedding": vector} for x, vector in vectors], passage_tokens=30)
     for _ in range(3):
         assert ids(library.search(options={"passage_tokens": 30}))[0] == 3
     assert len(loaded) == 1 and not gc.get_freeze_count()

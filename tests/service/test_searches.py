@@ -49,7 +49,7 @@ class Held:
         self.vectors |= vectors
         results = ((n, {"n": n, "embedding": np.float32(row)}) for n, row in vectors.items())
         self.results.insert_many(
-            bson.decode(self._sink.encode(x, n, b"", None)) for n, x in results
+            bson.decode(self._sink.encode(x, n, b"print", None)) for n, x in results
         )
 
     def ask(self, limit=5, where="{}"):
@@ -127,6 +127,7 @@ def test_an_application_searches_through_a_sync(project, replica_set, service):
     import openai
 
     project.use_server(replica_set)
+    del project.environment["PIPELINE_JOB__USE"]
     tcp = Tcp(project)
     tiny.save_model(project.folder / "tiny")
     tiny.save_model(project.folder / "ranker", labels=1)

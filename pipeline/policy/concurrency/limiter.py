@@ -14,7 +14,7 @@ _SUCCESSES_A_PROBE, _SECONDS_A_PROBE = 40, 10.0
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.02, 2.0
 _OUTAGE_SECONDS = 1.5
 _PEERS_FOR_A_SIGN, _SIGN_SECONDS, _SIGNS_OF_A_CAP = 3, 10.0, 4
-_RECENT_SECONDS = 1.0
+_RECENT_SECONDS, _FEW_STARTS = 1.0, 16
 
 REASONS = {
     Bound.UNKNOWN: "more calls at once have been faster so far",
@@ -87,7 +87,7 @@ class Limiter:
         self.in_flight += 1
         self._started += 1
         self._starts.append(now)
-        while self._starts[0] < now - max(_RECENT_SECONDS, self._latency):
+        while self._starts[0] < now - self._recent_seconds(len(self._starts)):
             self._starts.popleft()
         gap = 1 / min(self._set_rate, self._pacing.rate if self._pacing else math.inf)
         self._next_start_at = max(self._next_start_at, now - 0.02) + gap  # Timers are late.
@@ -152,6 +152,10 @@ class Limiter:
     def _is_near_a_cap(self) -> bool:
         return self.limit < 4 * self._refusal.company
 
+    def _recent_seconds(self, count: int) -> float:
+        """A low rate is measured over a longer time, or a single burst would double it."""
+        return max(self._latency, _RECENT_SECONDS if count > _FEW_STARTS else _SIGN_SECONDS)
+
     def _end_refusals(self, ticket: Ticket, now: float) -> None:
         since, self._refusing_since = self._refusing_since, None
         if since is not None and ticket.started_at - since > _OUTAGE_SECONDS and self._pause:
@@ -166,7 +170,8 @@ class Limiter:
         is_sign |= self._pacing is None and 0 < self._refusal.company < 0.8 * self._limit_before
         self._signs_of_a_cap = 0 if ticket.peers else self._signs_of_a_cap + 1
         self._most_company = 0
-        rate = (1 + len(self._starts)) / max(_RECENT_SECONDS, self._latency)
+        span = max(_RECENT_SECONDS, self._latency, now - self._starts[0] if self._starts else 0)
+        rate = (1 + len(self._starts)) / span
         self._highest_rate = max(rate, self._highest_rate if is_sign else 0.9 * self._highest_rate)
         if self._pacing and self._signs_of_a_cap < _SIGNS_OF_A_CAP:
             self._pacing.refused(self._accepted, now)

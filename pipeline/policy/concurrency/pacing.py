@@ -3,7 +3,8 @@
 _SHORTEST_SPAN_SECONDS, _FEWEST_IN_A_SPAN = 0.7, 3
 _MARGIN, _MOST_DOUBTFUL_CUT = 0.97, 0.88
 _GROWTH_A_STEP = 0.012
-_CALLS_A_STEP, _LONGEST_STEP_SECONDS = 12, 2.0
+_CALLS_A_STEP, _LONGEST_STEP_SECONDS = 12, 3.0
+_LOW_RATE, _HASTY_CUT = 16.0, 0.8
 
 
 class Pacing:
@@ -24,6 +25,8 @@ class Pacing:
             floor = self.rate * (_MOST_DOUBTFUL_CUT if count / seconds > 0.6 * self.rate else 0.25)
             self.rate = max(floor, _MARGIN * min(self.rate, count / seconds))
             self._span_began = now, accepted
+        elif self.rate < _LOW_RATE:  # Each refusal is then too large a share to wait for more.
+            self.rate *= _HASTY_CUT
 
     def resume(self, accepted: int, now: float) -> None:
         """After an outage, whose length says nothing of the rate."""
