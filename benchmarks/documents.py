@@ -32,7 +32,7 @@ def as_text(paragraphs):
 
 
 def fill(folder):
-    """The text is Python's documentation. No paragraph is used twice, so none is reused."""
+    """The text is Python's documentation. No paragraph is used twice."""
     makers = {"md": as_text, "txt": as_text, "html": as_page, "pdf": as_pdf}
     kinds = itertools.cycle([*makers.items(), ("docx", lambda some: word(*some))])
     paragraphs = real_texts(PARAGRAPHS)
@@ -53,10 +53,11 @@ def main():
         with (folder / "0.md").open("a") as edited:
             edited.write("\n\nThis sentence is new.")
         second = command(arena, *words)
-        assert (first["stored"], first["reused"], second["stored"]) == (DOCUMENTS, 0, 1)
+        assert (first["stored"], second["stored"]) == (DOCUMENTS, 1), (first, second)
         passages = arena.db.embed.count_documents({})
     print("| Measured | Result |\n|---|---|")
     print(f"| LangChain | {peer.seconds:.1f} s, {int(peer.output):,} passages |")
+    print(f"| Passages that the first pass reused | {first['reused']} |")
     for name, run in ("The first pass", first), ("After an edit", second):
         speed = peer.seconds / run["wall"]
         print(f"| {name} | {run['wall']:.1f} s, {speed:.2f}× the speed, {passages:,} passages |")

@@ -14,6 +14,7 @@ from benchmarks.measure import PeakMemory, measure
 from benchmarks.peers import exported
 from benchmarks.records import PRODUCT_COUNT, make_records, write_lines
 from benchmarks.servers import mongo_uri
+from benchmarks.tuning import settings_for
 from benchmarks.workloads import RESULTS
 from pipeline.jobs.embed import Embed
 
@@ -86,7 +87,8 @@ def repeats(arena):
         seconds = sum(each["wall"] for each in summaries)
         yield f"{TEXTS:,} texts; runs: {runs}", f"{computed:,} computed, in {seconds:.1f} s"
     # The script's time follows its input, apart from its start, which a second size cancels.
-    few, more = (arena.run("openvino-float32", "embed", n).seconds for n in (500, DISTINCT))
+    peer, tuned = "openvino-float32", settings_for("openvino-float32", "embed")
+    few, more = (arena.run(peer, "embed", n, tuned).seconds for n in (500, DISTINCT))
     seconds = few + (more - few) * (TEXTS - 500) / (DISTINCT - 500)
     yield "The tuned OpenVINO script, extrapolated", f"{seconds:.1f} s"
 

@@ -66,7 +66,14 @@ def searches(service, job, rows):
             best = every * np.argsort(-scores[::every])[:10]
             assert [hit["document"]["_id"] for hit in hits] == best.tolist()
         mine, base = (1000 * statistics.median(x for x, _ in side) for side in (ours, theirs))
-        yield name, f"{mine:.1f} ms, {mine / base:.2f}× the {base:.1f} ms by hand"
+        first, most = 1000 * ours[0][0], 1000 * max(x for x, _ in ours)
+        yield (
+            name,
+            (
+                f"{mine:.1f} ms, {mine / base:.2f}× the {base:.1f} ms by hand; "
+                f"first {first:.0f} ms, most {most:.0f} ms"
+            ),
+        )
 
 
 def freshness(service, db):

@@ -31,6 +31,7 @@ class BuiltInFacts(Struct, frozen=True):
 class BuiltIn:
     pinned_revision = ""  # That of the stored results. The engine sets it before any hook runs.
     settled: BuiltInFacts | None = None  # In a worker: what the job said when the run began.
+    is_replacement = False  # Another consumer has loaded this job before.
     vector_field = ""  # Only a job that has one can be searched.
 
     def facts(self) -> BuiltInFacts:

@@ -4,7 +4,10 @@ import re
 
 from selectolax.lexbor import LexborHTMLParser
 
-_UNSEEN = "script, style, template, noscript, svg, iframe, nav, select, [hidden]"
+_UNSEEN = (
+    "script, style, template, noscript, svg, iframe, nav, select, body [hidden], "
+    'body [style*="display:none"], body [style*="display: none"]'
+)
 _BLOCKS = (
     "title, p, div, h1, h2, h3, h4, h5, h6, li, dt, dd, tr, caption, pre, blockquote, hr, section, "
     "article, aside, header, footer, main, figcaption, address, summary, legend, form, center"

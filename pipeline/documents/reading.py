@@ -1,6 +1,7 @@
 """Reads a file of `--files`, whatever kind of document it is."""
 
 import codecs
+import re
 from pathlib import Path
 
 import webencodings
@@ -53,7 +54,8 @@ def _text_of_page(data: bytes, encoding: str) -> str:
     from pipeline.documents.html import text_of_html
 
     text = text_of_html(data if encoding == "utf-8" else _decoded(data, encoding))
-    if "\ufffd" in text and "\ufffd".encode() not in data:
+    # The parser puts that character in place of bytes that it cannot decode.
+    if "\ufffd" in text and not re.search(rb"(?i)\xef\xbf\xbd|&#(xfffd|65533|0);", data):
         raise BadRecord(f"The page is not in the encoding that it names. {_ENCODING_ADVICE}")
     return text
 

@@ -21,7 +21,7 @@ _LISTING_SECONDS = 20
 _SHOWN_CHARACTERS = 500
 
 
-class Reply(NamedTuple):
+class Response(NamedTuple):
     status: int
     headers: Mapping[str, str]
     body: bytes
@@ -68,15 +68,14 @@ class Endpoint:
             raise UsageError(f"Name a model with --option model=NAME. {self.name} has: {choices}.")
         return names[0]
 
-    def raise_unless_served(self, reply: Reply) -> None:
+    def raise_unless_served(self, reply: Response) -> None:
         """For the statuses that are no record's fault."""
         status = reply.status
         if status == 200:
             return
         answered = f"{self.name} answered {status}" if status else self.name
         said = f"{answered}: {self.said(reply)}"
-        if status == 402 or (status == 429 and _NO_CREDIT.search(said)):
-            raise CannotFinish(f"{said} Add credit, and run again to resume.")
+        self.raise_if_out_of_credit(reply)
         if status in (0, 408, 409, 429) or status >= 500:
             raise RetryLater(_retry_after(reply.headers)).because(said.rstrip("."))
         if status in (401, 403):
@@ -87,7 +86,14 @@ class Endpoint:
             remedy = "Check the options url and model. A redirect is never followed."
         raise CannotFinish(f"{said} {remedy}")
 
-    def said(self, reply: Reply) -> str:
+    def raise_if_out_of_credit(self, reply: Response) -> None:
+        said = self.said(reply)
+        if reply.status == 402 or (reply.status in (400, 403, 429) and _NO_CREDIT.search(said)):
+            raise CannotFinish(
+                f"{self.name} answered {reply.status}: {said} Add credit, and run again to resume."
+            )
+
+    def said(self, reply: Response) -> str:
         """The server's own words, without the key, which some of them repeat."""
         text = reply.body.decode(errors="replace")
         with contextlib.suppress(ValueError, LookupError, TypeError):
@@ -98,7 +104,7 @@ class Endpoint:
         text = text.replace(self._key, "***") if self._key else text
         return " ".join(text.split())[:_SHOWN_CHARACTERS].rstrip(".") + "."
 
-    def _list_models(self) -> Reply:
+    def _list_models(self) -> Response:
         import http.client  # It uses no proxy and follows no redirect, so only `url` is contacted.
 
         is_secure = self._url.scheme == "https"
@@ -109,7 +115,7 @@ class Endpoint:
                 connection.request("GET", target, headers=self.headers)
                 response = connection.getresponse()
                 headers = {name.lower(): value for name, value in response.getheaders()}
-                return Reply(response.status, headers, response.read())
+                return Response(response.status, headers, response.read())
         except (OSError, http.client.HTTPException) as error:
             why = getattr(error, "strerror", None) or error
             raise CannotFinish(

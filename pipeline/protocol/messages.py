@@ -104,6 +104,7 @@ class Role(Struct, frozen=True):
     consumers: int = 1  # On its device.
     profiled: bool = False
     model_revision: str = ""  # That a built-in job must load, once it is known.
+    is_replacement: bool = False  # A worker of its stage has been ready before.
 
 
 class Task(Struct, frozen=True):

@@ -44,6 +44,10 @@ class Tracker:
         """As opposed to removals."""
         return not all(each.check.block.gone for each in self._blocks)
 
+    @property
+    def unfinished(self) -> int:
+        return sum(each.left for each in self._blocks)
+
     def put(self, feed: Feed, check: Check) -> None:
         bisect.insort(self._blocks, _UnderWay(check, check.block.count), key=_first_row)
         feed.check(check)

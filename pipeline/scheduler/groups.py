@@ -83,6 +83,7 @@ class Worker(Struct, eq=False):
     state: WorkerState = WorkerState.STARTING
     tasks: dict[int, Work] = field(default_factory=dict)
     usage: Usage = Usage()
+    is_refused: bool = False  # All its calls have raised RetryLater for a while.
     # For a consumer:
     credit: Credit = Credit()
     sent_items: int = 0
@@ -140,6 +141,7 @@ class WorkerGroup:
         self.sampled = Sampled()
         self.is_blocked = False
         self.early_deaths = 0
+        self.was_ready = False
 
     @property
     def processes(self) -> int:

@@ -2,6 +2,7 @@
 
 import math
 
+from pipeline.host.gpus import REMOTE
 from pipeline.policy.sizing import MOST_THREADS
 from pipeline.protocol.stages import Priority, Stage
 from pipeline.scheduler.groups import Work, Worker, WorkerGroup
@@ -23,7 +24,8 @@ def choose_worker(
         if work.priority is Priority.BULK:
             free = [worker for worker in free if _wants_more(worker, memory_bytes)]
         elif _count(group, work.priority) >= group.slots * _MOST_URGENT_TASKS:
-            return None
+            # A remote model's calls are slow, and many more of them can be made at once.
+            free = [x for x in free if x.device == REMOTE and not is_full(x, memory_bytes)]
         return min(free, key=_seconds_of_work, default=None)
     if (worker := min(free, key=lambda each: len(each.tasks), default=None)) is None:
         return None

@@ -182,9 +182,10 @@ class Scheduler:
                 worker.group.sampled = worker.group.sampled.plus(event)
             case said.Ready():
                 worker.move(WorkerState.READY)
-                worker.group.early_deaths = 0
+                worker.group.early_deaths, worker.group.was_ready = 0, True
                 self._advice = event.advice or self._advice
             case said.Waiting() | said.Resumed():
+                worker.is_refused = isinstance(event, said.Waiting) and event.refused_seconds > 0
                 self.waits.heard(worker, event)
             case said.Notice():
                 self._warn_once(event.text)

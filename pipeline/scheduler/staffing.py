@@ -4,6 +4,7 @@ import os
 
 from pipeline.core.settings import Settings
 from pipeline.definition.spec import JobInfo, JobSpec
+from pipeline.host.gpus import REMOTE
 from pipeline.pools.pool import Handle, Pool
 from pipeline.pools.resources import first_batch
 from pipeline.protocol.messages import Device, Role
@@ -114,6 +115,7 @@ class Staffing:
             self.devices.count(device) if device else 1,
             self.profiled,
             self.model_revision,
+            group.was_ready,
         )
         worker = Worker(self._pool.start(role), group, device)
         self.workers[worker.handle] = worker
@@ -123,8 +125,11 @@ class Staffing:
 def _is_wasting_its_time(worker: Worker) -> bool:
     """Whether no feed wants any of its work, and it may be killed in the middle of that."""
     stage = worker.group.stage
-    if not worker.tasks or not TRAITS[stage].disposable:
+    if not worker.tasks:
         return False
+    is_cancelled = all(work.feed.state is FeedState.CANCELLED for work in worker.tasks.values())
+    if not TRAITS[stage].disposable:  # A hook that is refused may never finish.
+        return is_cancelled and worker.is_refused and worker.device != REMOTE
     if stage is Stage.PREPROCESS:  # What it has begun is finished, unless the feed was cancelled.
-        return all(work.feed.state is FeedState.CANCELLED for work in worker.tasks.values())
+        return is_cancelled
     return all(work.is_unwanted_in(stage) for work in worker.tasks.values())

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
@@ -29,7 +30,7 @@ from pipeline.syncing.shared_pass import hold
 from pipeline.syncing.state import SyncState
 
 _IDS_A_FETCH = 1024
-_MOST_BLOCKS = 8
+_MOST_BLOCKS, _MOST_BLOCKS_OF_CALLS = 8, 1024
 _MOST_WAITING = 2**16  # Beyond this, changes wait in the oplog.
 _QUIET_SECONDS = 2.0
 
@@ -78,12 +79,15 @@ class Changes:
         finally:
             feed.cancel()
 
-    def working(self, survey: Survey, drops: str) -> Steps[None]:
+    def working(self, survey: Survey, drops: str, must_stop: Callable[[], bool]) -> Steps[None]:
         """Reads the documents in the backlog, and puts them into the feed."""
         survey = replace(survey, empty=False, parts=None)
         while True:
             self.follow()
-            if self.backlog.blocks < _MOST_BLOCKS and self.backlog.has_free(self.holds.held):
+            if must_stop():
+                self.feed.wind_down()
+                yield SOON
+            elif self._has_room() and self.backlog.has_free(self.holds.held):
                 yield from self._fetch(survey, drops)
             else:
                 yield _QUIET_SECONDS if self.backlog.oldest_change_at is None else SOON
@@ -95,6 +99,14 @@ class Changes:
             self.holds.let_go(block)
             self.backlog.done(block)
         self._tracker.summary.records = self._tracker.summary.finished
+
+    def _has_room(self) -> bool:
+        """A remote model's slow calls, each in a small block, must not hold up later changes."""
+        blocks = self.backlog.blocks
+        if blocks < _MOST_BLOCKS:
+            return True
+        is_remote = self._place.session.info.is_async and blocks < _MOST_BLOCKS_OF_CALLS
+        return is_remote and self._tracker.unfinished < _MOST_BLOCKS * _IDS_A_FETCH
 
     def _fetch(self, survey: Survey, drops: str) -> Steps[None]:
         session, ledger, presence = self._place

@@ -50,6 +50,7 @@ class Mirror:
         self._query = None if self._paths else query_for(settings.input, settings, session.info)
         self._state = SyncState(time.monotonic(), settings.sync.rescan_seconds)
         self._passes = Passes(service, entry, self._state, Sweeper(self._judged), has_read_source)
+        self._stop_by = float("inf")
         self._report, self._historian = Report(session), Historian(service.place, entry.id)
         self._historian.history.is_continuous = True
         self._drops = ledger.state.folder("scratch") / f"{presence.target}-drops"
@@ -140,7 +141,7 @@ class Mirror:
         failures = Failures(ledger, self._entry.id, presence.target, base_row, may_stop_early=False)
         tracker = Tracker(self._passes.total, failures)
         self._changes = changes = Changes(self._place, query, standing, state, tracker, token)
-        working = changes.working(survey, str(self._drops))
+        working = changes.working(survey, str(self._drops), self._is_giving_way)
         try:
             end = yield from beside(changes.listening(), working, self._passing(), self._looking())
         except (UsageError, StoppedEarly) as error:
@@ -181,14 +182,21 @@ class Mirror:
 
     def _drained(self, changes: Changes) -> Steps[None]:
         """Waits until the work that the stream and the latest pass have started is finished."""
-        scheduler, deadline = self._place.session.scheduler, time.monotonic() + WIND_DOWN_SECONDS
+        scheduler = self._place.session.scheduler
         while changes.feed.is_busy or (self._passes.run and self._passes.run.is_busy):
-            is_stuck = scheduler.waits.reason or time.monotonic() > deadline
-            if self._service.must_give_way and is_stuck:
+            if self._is_giving_way() and (
+                scheduler.waits.reason or time.monotonic() > self._stop_by
+            ):
                 break
             yield SOON
             changes.follow()
         changes.feed.cancel()
+
+    def _is_giving_way(self) -> bool:
+        """The pass and the stream share one time limit, which starts when this is first true."""
+        if self._service.must_give_way:
+            self._stop_by = min(self._stop_by, time.monotonic() + WIND_DOWN_SECONDS)
+        return self._service.must_give_way
 
     def _looking(self) -> Steps[None]:
         """Checks now and then for changes that send no event, such as dropped results."""

@@ -82,6 +82,7 @@ def serve(descriptors: Descriptors, loaded: LoadedJob | None) -> NoReturn:
             context.job = (loaded or LoadedJob(role.spec)).instance()
         if built_in := built_in_of(context.job):
             built_in.pinned_revision, built_in.settled = role.model_revision, role.info.built_in
+            built_in.is_replacement = role.is_replacement
         handler = _handler(context)
         if role.profiled and role.spec is not None:
             from pipeline.workers.sampler import sample_forever

@@ -72,6 +72,7 @@ def parts(job, record):
             "<table><tr><td>a. b<td>c<tr><td>d<td>e</table><pre>f\ng</pre><!-- h -->",
             "Locks\n\nOil them &\nwait.\n\na. b | c\n\nd | e\n\nf\ng",
         ),
+        ("a.html", "<p>a&#xFFFD;<p style='display: none'>b", "a\ufffd"),
         ("a.html", "<b>" * 5000 + "Deep.", "Deep."),
         ("no ending", pdf("One\ntwo.", None, "Three."), "One\ntwo.\n\nThree."),
         (

@@ -214,6 +214,24 @@ def test_cancelling_a_submission_ends_its_calls(project, service):
     assert project.notes("calls")[2:] == ["later"]
 
 
+def test_cancelling_ends_a_plain_hook_that_is_refused(project, service):
+    write_job(
+        project,
+        """
+        class Results(Job):
+            def infer(self, items):
+                if items[0]["id"] != "later":
+                    raise RetryLater()
+                return items
+        """,
+    )
+    project.environment["PIPELINE_LIMITS__RETRY_SECONDS"] = "0.1"
+    daemon, id = service.start(), service.submit(3)
+    daemon.wait_to_say("Waiting for a server")
+    project.cli("cancel", id)
+    assert service.run([{"id": "later"}]).counts == {"stored": 1}
+
+
 def test_the_verdict_names_the_limit(project):
     write_job(
         project,

@@ -10,7 +10,7 @@ from aiohttp import web
 import pipeline
 from pipeline.core.errors import UsageError
 from pipeline.jobs.prompt.job import Prompt
-from pipeline.jobs.prompt.template import Template
+from pipeline.jobs.prompt.template import PromptTemplate
 from tests.remote.server import completion, error, until
 
 SCHEMA = {
@@ -27,11 +27,11 @@ def texts(count):
 
 def test_a_template_takes_values_as_text_and_never_as_a_template():
     record = {"a": "{b} {{ %s", "b": {"é": [1, None]}, "c.d": None}
-    assert Template("prompt", "{{x}} {a}|{b}|{ c.d }").filled(record.get) == (
+    assert PromptTemplate("prompt", "{{x}} {a}|{b}|{ c.d }").filled(record.get) == (
         '{x} {b} {{ %s|{"é": [1, null]}|'
     )
     with pytest.raises(UsageError, match=r"Write \{\{ and \}\}"):
-        Template("prompt", 'Answer as {"team": "x"}')
+        PromptTemplate("prompt", 'Answer as {"team": "x"}')
 
 
 def test_answers_are_stored_and_nothing_is_paid_for_twice(project, server):
@@ -70,17 +70,18 @@ def test_each_bad_answer_fails_its_record_alone_and_by_name(project, server):
         "other": (lambda: completion('{"team": "legal"}'), "breaks the schema at $.team"),
         "odd": (lambda: error(400, "Strange bytes."), "refused the prompt: Strange bytes"),
         "crash": (lambda: error(500, "Out of range."), "fails on this prompt: Out of range"),
+        "none": (lambda: web.json_response({"choices": []}), "cannot be read"),
         "empty": (lambda: completion(" "), "empty"),
     }
     server.answer = lambda text: (
         bad[text][0]() if text in bad else '```json\n{"team": "sales"}\n```'
     )
     project.write("team.json", json.dumps(SCHEMA))
-    project.records([*texts(191), *({"id": name, "text": name} for name in bad), {"id": "none"}])
+    project.records([*texts(191), *({"id": name, "text": name} for name in bad), {"id": "bare"}])
     flags = *server.flags(schema="team.json", into="triage"), "--key", "id"
-    assert project.run(*flags, status=1).counts == {"stored": 191, "failed": 10}
+    assert project.run(*flags, status=1).counts == {"stored": 191, "failed": 11}
     errors = {each["key"]: each["error"] for each in project.failures()}
-    assert "no field 'text'" in errors.pop("none")
+    assert "no field 'text'" in errors.pop("bare")
     assert [name for name, (_, words) in bad.items() if words not in errors[name]] == []
     assert sorted(set(server.answered) - {"Say OK."}) == sorted(x["text"] for x in texts(191))
     assert len(server.answered) - server.answered.count("Say OK.") == 191
@@ -89,11 +90,11 @@ def test_each_bad_answer_fails_its_record_alone_and_by_name(project, server):
     assert '"billing"' in server.requests[0]["messages"][0]["content"]
 
     server.answer = lambda text: '{"team": "billing"}'
-    assert project.cli("retry", "--json", status=1).counts == {"stored": 9, "failed": 1}
+    assert project.cli("retry", "--json", status=1).counts == {"stored": 10, "failed": 1}
     project.write("team.json", json.dumps(SCHEMA, indent=2))
-    assert project.run(*flags, status=1).counts == {"unchanged": 200, "failed": 1}
+    assert project.run(*flags, status=1).counts == {"unchanged": 201, "failed": 1}
     project.write("team.json", json.dumps(SCHEMA | {"title": "Team"}))
-    assert project.run(*flags, status=1).counts == {"stored": 200, "failed": 1}
+    assert project.run(*flags, status=1).counts == {"stored": 201, "failed": 1}
 
 
 @pytest.mark.parametrize(
@@ -103,10 +104,12 @@ def test_each_bad_answer_fails_its_record_alone_and_by_name(project, server):
         (lambda: error(404, "No such model."), "Check the options url and model"),
         (lambda: error(429, "Pay up.", "insufficient_quota"), "Add credit"),
         (lambda: error(400, "Invalid schema."), "It refuses any prompt"),
+        (lambda: error(400, "max_tokens is too large."), "It refuses any prompt"),
+        (lambda: error(400, "Your credit balance is too low."), "Add credit"),
         (lambda: web.Response(status=307, headers={"Location": "/v1/elsewhere"}), "never followed"),
         (lambda: web.Response(text="<html>"), "does not answer as OpenAI's chat API does"),
     ],
-    ids=["key", "model", "credit", "schema", "redirect", "page"],
+    ids=["key", "model", "credit", "schema", "length", "balance", "redirect", "page"],
 )
 def test_a_fault_of_the_options_stops_the_run_and_blames_no_record(
     project, server, response, words
@@ -189,6 +192,35 @@ def test_a_slow_call_holds_up_no_other_and_a_kill_costs_only_the_calls_in_flight
     assert project.run(*server.flags(), "--key", "id").counts == {"stored": 3, "unchanged": 397}
     assert len(server.requests) == 406
     assert all(each["answer"] == each["text"] for each in project.stored("prompt"))
+
+
+def test_a_prompt_that_is_always_refused_holds_up_no_other(project, server):
+    server.answer = lambda text: error(429, "Too many tokens.") if text == "text 3" else text
+    project.records(texts(600))
+    run = project.start_run(*server.flags())
+    run.wait_until(lambda: project.db.prompt.count_documents({}) == 599)
+    assert len(server.requests) < 620
+    server.models = []  # A worker that replaces another does not depend on the server being well.
+    run.workers("infer")[0].kill()
+    server.answer = str.upper
+    assert run.finish().counts == {"stored": 600}
+
+
+def test_slow_calls_hold_up_no_later_change(project, replica_set, server, service):
+    async def answer(text):
+        await until(lambda: text == "quick")
+        return text
+
+    project.use_server(replica_set)
+    project.db.create_collection("tickets")
+    server.answer = answer
+    daemon = service.start("--from", "tickets", *server.flags(), command="sync")
+    daemon.wait_until(lambda: (service.status()["sync"] or {}).get("lag_seconds") == 0)
+    for count in range(1, 13):
+        project.db.tickets.insert_one({"text": f"slow {count}"})
+        daemon.wait_until(lambda count=count: server.in_flight == count)
+    project.db.tickets.insert_one({"text": "quick"})
+    daemon.wait_until(project.db.prompt.find_one)
 
 
 def test_a_stop_starts_no_call_and_stores_the_answers_in_flight(project, server, service):

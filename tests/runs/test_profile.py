@@ -152,3 +152,19 @@ def test_a_collection_of_garbage_that_lets_other_threads_run_crashes_nothing(pro
             sampler._current_lines(SimpleNamespace(job=None, board=board))
         os._exit(0 if gc.isenabled() else 1)
     """)
+
+
+def test_a_job_in_a_script_has_its_lines_named_by_that_file(project):
+    script = project.python("""
+        import time
+        import pipeline
+
+        class Slow(pipeline.Job):
+            def preprocess(self, record):
+                time.sleep(0.02)
+                return record
+
+        [hottest, *_] = pipeline.run(Slow, ({"n": n} for n in range(150)), profile=True).hot_lines
+        print(hottest["file"], hottest["line"])
+    """)
+    assert script.stdout.endswith("script.py 7\n")

@@ -83,6 +83,15 @@ def test_the_order_is_numpys_with_any_filter_in_memory_or_not(project, home, mon
             assert held.ids(limit, where) == expected
             assert held.ask(limit, where).body == small.ask(limit, where).body
 
+    narrow, worst = '{"n": {"$lt": 3}}', held.expected(6000)[-1]
+    assert (
+        len(held.ids(5, narrow)) == 3
+        and held.searcher.follower.matrix.ruled_out(narrow) is not None
+    )
+    held.results.update_one({"_id": worst}, {"$set": {"n": -5}})
+    held.searcher.follower._read([worst])
+    assert held.ids(5, narrow) == [*held.expected(5, lambda n: n < 3), -5]
+
     gone = held.expected(40)  # The searcher has yet to hear of this.
     held.results.delete_many({"_id": {"$in": gone}})
     assert held.ids() == held.expected(5, lambda n: n not in gone)

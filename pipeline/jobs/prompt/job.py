@@ -11,7 +11,7 @@ from pipeline.core.errors import BadRecord, CannotFinish, RetryLater, UsageError
 from pipeline.definition.built_in import BuiltInFacts, is_our_code
 from pipeline.definition.job import Job
 from pipeline.jobs.base import KeepingBuiltIn, check_into
-from pipeline.jobs.prompt.template import Template
+from pipeline.jobs.prompt.template import PromptTemplate
 from pipeline.jobs.reading import FILE_TEXT, document_of
 from pipeline.models.remote import Endpoint
 from pipeline.records.files import FileRecord
@@ -87,7 +87,9 @@ class BuiltInPrompt(KeepingBuiltIn):
         from pipeline.jobs.prompt.chat import Chat
 
         job, endpoint = self.job, Endpoint(self.job.url)
-        settings: dict[str, Any] = {"model": (model := endpoint.model(job.model))}
+        # A server that is away is a wrong URL only at first. Later on it is waited for.
+        known = (job.model or self.pinned_revision) if self.is_replacement else ""
+        settings: dict[str, Any] = {"model": (model := known or endpoint.model(job.model))}
         if self.pinned_revision not in ("", model):
             raise CannotFinish(
                 f"{endpoint.name} now serves {model!r} in place of {self.pinned_revision!r}. "
@@ -124,8 +126,10 @@ class BuiltInPrompt(KeepingBuiltIn):
         return value
 
     @cached_property
-    def _templates(self) -> tuple[Template, Template]:
-        return Template("system", self.job.system or ""), Template("prompt", self.job.prompt)
+    def _templates(self) -> tuple[PromptTemplate, PromptTemplate]:
+        return PromptTemplate("system", self.job.system or ""), PromptTemplate(
+            "prompt", self.job.prompt
+        )
 
     @cached_property
     def _fields(self) -> list[str]:

@@ -10,7 +10,7 @@ from pipeline.mongo.extended_json import as_json
 _PIECE = re.compile(r"\{\{|\}\}|\{([^{}\"'\n]+)\}|[{}]")
 
 
-class Template:
+class PromptTemplate:
     """It is read once, so a record's text is never taken for a template."""
 
     def __init__(self, option: str, text: str) -> None:

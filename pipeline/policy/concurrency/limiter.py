@@ -118,7 +118,7 @@ class Limiter:
             self.limit, self._target = min(self.limit, limit), limit
 
     def abandoned(self) -> None:
-        """We have ended a call ourselves, which says nothing of the server."""
+        """A call has ended in a way that says nothing of the server's limits."""
         self.in_flight -= 1
 
     def refused(self, ticket: Ticket, now: float) -> None:

@@ -20,7 +20,7 @@ from pipeline.mongo.extended_json import result_bytes
 from pipeline.mongo.filters import as_failed_read, parse_filter, refuse_javascript
 from pipeline.mongo.vector_batches import Document, OtherVectors
 from pipeline.runs.hits import RERANKED, Shown, reranked, shown_hit
-from pipeline.service.searches import candidates
+from pipeline.service.searches.candidates import Candidates
 from pipeline.service.searches.following import Follower
 from pipeline.service.searches.messages import Searched, SearchSetup, ToSearch
 
@@ -31,7 +31,7 @@ _NICENESS = 5
 
 class Searcher:
     def __init__(self, setup: SearchSetup) -> None:
-        self._setup = setup
+        self._setup, self._candidates = setup, Candidates()
         self.follower = Follower(connect(setup.mongo), setup)
 
     def answer(self, search: ToSearch) -> Searched:
@@ -63,7 +63,8 @@ class Searcher:
         stored.most_ms = round(1000 * FILTER_SECONDS) if where else None
         count = max(search.limit, RERANKED) if search.rerank else search.limit
         if matrix and matrix.size == len(vector):
-            found = candidates.nearest(matrix, stored, vector, count, bool(where))
+            text = search.where if where else ""
+            found = self._candidates.nearest(matrix, stored, vector, count, text)
         else:
             best = stored.nearest(vector, count)
             fetched = zip(best, stored.fetch([hit.id for hit in best]), strict=True)

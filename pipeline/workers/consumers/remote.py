@@ -22,6 +22,7 @@ from pipeline.workers.consumers.blocking import BlockingWatch
 from pipeline.workers.consumers.early import FinishedRecords
 from pipeline.workers.consumers.entries import assignment_of, fail_entry, hand_back, runs_of
 from pipeline.workers.consumers.model import Model
+from pipeline.workers.consumers.refusals import Refusals
 from pipeline.workers.consumers.waiting import WaitingEntries
 from pipeline.workers.context import Context
 
@@ -46,6 +47,8 @@ class RemoteConsumer(Consumer):
             FinishedRecords(),
         )
         self._timed_out: set[Entry] = set()
+        self._refusals = Refusals()
+        self._started_at: dict[asyncio.Task[None], float] = {}  # The oldest call comes first.
         self._is_wanted: dict[int, bool] = {}  # For each task in hand.
         self._calls: dict[asyncio.Task[None], Sequence[Entry]] = {}
         self._refused_since: float | None = None
@@ -136,12 +139,13 @@ class RemoteConsumer(Consumer):
                 return due_in
             entries = self._waiting.take(now)
             call = self._loop.create_task(self._call(entries, self._limiter.start(now)))
-            self._calls[call] = entries
+            self._calls[call], self._started_at[call] = entries, now
             call.add_done_callback(self._forget)
         return 0.0
 
     def _forget(self, call: "asyncio.Task[None]") -> None:
         entries = self._calls.pop(call)
+        del self._started_at[call]
         if call.cancelled():
             with self.lock:
                 self._limiter.abandoned()
@@ -191,26 +195,23 @@ class RemoteConsumer(Consumer):
         for outcome in outcomes:
             if isinstance(outcome, BaseException) and (fatal := as_fatal(outcome)):
                 raise fatal
-        refusals = [each for each in outcomes if isinstance(each, RetryLater)]
-        if len(refusals) == len(outcomes):
-            self._limiter.refused(ticket, now)
-            self._refused_since, self._cause = self._refused_since or now, refusals[0].cause
-        else:
-            self._limiter.answered(ticket, now)
-            self._stop_waiting()
         if self._built_in:
             assignment_of(entries[0]).counts += self._built_in.take_counts()
+        if all(isinstance(each, RetryLater) for each in outcomes):
+            self._refused(entries, outcomes[0], ticket, now)
+            return
+        self._limiter.answered(ticket, now)
+        self._refusals.answered()
+        self._stop_waiting()
         if len(outcomes) < len(entries):
-            if refusals:
-                self._waiting.retry(entries, now + (refusals[0].seconds or 0))
-            else:
-                for half in split(entries):
-                    self._waiting.retry(half, now)
+            for half in split(entries):
+                self._waiting.retry(half, now)
             return
         ended, finished, results = [], [], []
         for entry, outcome in zip(entries, outcomes, strict=True):
             if isinstance(outcome, RetryLater):
-                self._waiting.retry([entry], now + (outcome.seconds or 0))
+                delay = self._refusals.refused(entry).delay
+                self._waiting.retry([entry], now + max(delay, outcome.seconds or 0))
                 continue
             ended.append(entry)
             if isinstance(outcome, BaseException):
@@ -221,7 +222,20 @@ class RemoteConsumer(Consumer):
         self._keep(finished, results)
         self._end(ended)
 
+    def _refused(
+        self, entries: Sequence[Entry], later: RetryLater, ticket: Ticket, now: float
+    ) -> None:
+        delay, is_its_own = self._refusals.refused(entries[0])
+        if is_its_own:
+            self._limiter.abandoned()
+        else:
+            self._limiter.refused(ticket, now)
+        self._refused_since, self._cause = self._refused_since or now, later.cause
+        for group in split(entries) if is_its_own else [entries]:
+            self._waiting.retry(group, now + max(delay, later.seconds or 0))
+
     def _end(self, entries: list[Entry]) -> None:
+        self._refusals.forget(entries)
         self._timed_out.difference_update(entries)
         for assignment in self.count_ended(entries):
             del self._is_wanted[assignment.task.id]
@@ -247,5 +261,7 @@ class RemoteConsumer(Consumer):
     def _flush(self, now: float) -> None:
         for early in self._finished_records.take():
             self.context.channel.send(early)
-        if self._refused_since:
+        # An older call that is still under way was accepted, and may only be slow.
+        oldest = next(iter(self._started_at.values()), now)
+        if self._refused_since and oldest >= self._refused_since:
             self.context.tell_of_refusals(now - self._refused_since, self._cause)
