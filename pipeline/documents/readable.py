@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from pipeline.records.texts import has_nothing
 
-_FRONT_MATTER = re.compile(r"(---|\+\+\+)[ \t]*\r?\n(.*?\n)??(\1|\.\.\.)[ \t]*(\r?\n|\Z)", re.S)
+_FRONT_MATTER = re.compile(r"(---|\+\+\+)[ \t]*\n(.*?\n)??(\1|\.\.\.)[ \t]*(\n|\Z)", re.S)
+_MOST_FRONT_MATTER = 2**16
 _KEY = re.compile(r"""["']?[\w$][\w -]{0,40}["']?[ \t]*(:(\s|$)|=)""")
 _DATA = re.compile(r"data:[\w/+.;=-]{0,100};base64,[\w+/=%]+(?:\r?\n[\w+/=]{40,})*", re.A)
 # The Markdown or HTML around pasted data: a picture, a link's definition, or a tag.
@@ -65,7 +66,10 @@ def of_pages(pages: list[str]) -> Readable:
 
 def _front_matter_end(text: str) -> int:
     """Prose between two horizontal rules is no front matter."""
-    if not (found := _FRONT_MATTER.match(text)):
+    start = (
+        text[:_MOST_FRONT_MATTER].replace("\r\n", " \n").replace("\r", "\n")
+    )  # As long as it was.
+    if not (found := _FRONT_MATTER.match(start)):
         return 0
     lines = [x for x in (found[2] or "").splitlines() if x.strip() and not x.startswith("#")]
     has_keys = not lines or _KEY.match(lines[0]) or lines[0].startswith("[")

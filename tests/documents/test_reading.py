@@ -52,6 +52,7 @@ def parts(job, record):
     ("name", "content", "text"),
     [
         ("a.md", "---\ntitle: x\ntags:\n- a\n---\nTea.", "Tea."),
+        ("a.md", "---\rtitle: x\r---\rTea.", "Tea."),
         ("a.MD", "+++\r\ndraft = true\r\n+++\r\nTea.", "Tea."),
         ("a.md", "---\nThe water boils.\n---\nTea.", "---\nThe water boils.\n---\nTea."),
         ("a.txt", "---\ntitle: x\n---\nTea.", "---\ntitle: x\n---\nTea."),

@@ -164,7 +164,8 @@ def test_a_job_in_a_script_has_its_lines_named_by_that_file(project):
                 time.sleep(0.02)
                 return record
 
-        [hottest, *_] = pipeline.run(Slow, ({"n": n} for n in range(150)), profile=True).hot_lines
+        records, flags = ({"n": n} for n in range(150)), {"set": ["workers.preprocess=1"]}
+        [hottest, *_] = pipeline.run(Slow, records, profile=True, **flags).hot_lines
         print(hottest["file"], hottest["line"])
     """)
     assert script.stdout.endswith("script.py 7\n")
