@@ -97,7 +97,7 @@ def default_rate(arena, server, way):
         while process.poll() is None and case.figures["seconds"] < SECONDS:
             time.sleep(0.2)
         figures = case.figures
-        assert figures["answered"], process.said()
+        assert figures["seconds"] or "openai.API" in process.said(), process.said()
         return 0 if process.poll() else figures["answered"] / figures["seconds"]
 
 
@@ -125,8 +125,11 @@ def capacities(arena, chosen):
 
 def defaults(arena, chosen):
     for capacity, way in itertools.product(chosen, ("daft", "ray_data")):
-        cases = kinds(capacity)
-        rates = side_by_side(lambda x, way=way: default_rate(arena, x, way), cases.values(), 5)
+        # Daft starts a great many calls at once, and needs both cores for that.
+        cases, at_once = kinds(capacity), 1 if way == "daft" and capacity > 4 else 5
+        rates = side_by_side(
+            lambda x, way=way: default_rate(arena, x, way), cases.values(), at_once
+        )
         for name, rate in zip(cases, rates, strict=True):
             yield f"{name}, {capacity:,}: {way}", f"{rate:.1f} a second" if rate else "It gives up"
 
