@@ -4,6 +4,7 @@ import re
 
 _AS_WORD = "Save it as .docx or PDF"
 _AS_JPEG = "Export it as JPEG"
+_AS_PAGES = "Convert it to PDF for its text, or to PNG for its picture"
 _SKIP = "Leave it out with --exclude"
 _FETCH = "Fetch the real file"
 
@@ -13,8 +14,8 @@ _BY_CONTENT = [
     (rb"\0\x05\x16\x07", "a note that macOS keeps about another file", _SKIP),
     (rb"\xd0\xcf\x11\xe0", "an old or an encrypted Office file", f"{_AS_WORD}, with no password"),
     (rb"\{\\rtf", "RTF", _AS_WORD),
-    (rb"%!PS", "PostScript", "Convert it to PDF"),
-    (rb"AT&TFORM", "DjVu", "Convert it to PDF"),
+    (rb"%!PS", "PostScript", _AS_PAGES),
+    (rb"AT&TFORM", "DjVu", _AS_PAGES),
     (rb"%PDF-", "a PDF", "Read it with embed or classify, and --files"),
     (rb"PK\x03\x04.{26}mimetype.{,40}opendocument", "an OpenDocument file", _AS_WORD),
     (rb"PK\x03\x04.{26}mimetype.{,40}epub", "an EPUB book", "Convert it to PDF or HTML"),

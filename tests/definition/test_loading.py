@@ -153,7 +153,7 @@ def test_options_that_are_paths_follow_the_config_file_and_are_fingerprinted_as_
         ("colection = 'scores'", "Did you mean the attribute collection"),
         ("threadsafe = True", "Did you mean the attribute thread_safe"),
         ("def lookup(self, items): pass", r"lookup\(self, db, items\)"),
-        ("async def infer(self, items): pass", "plain def"),
+        ("async def lookup(self, db, items): pass", "plain def"),
         ("merge = 'yes'", "merge cannot be 'yes'"),
         ("name = 'a.b'", "cannot hold a dot"),
         ("collection = 'a$b'", "does not allow a collection"),

@@ -230,8 +230,9 @@ def test_exif_rotation_is_applied(format):
 @pytest.mark.parametrize(
     ("value", "cause"),
     [
-        (b"", "damaged"),
-        (saved(PHOTO, "EPS"), "none of these formats"),
+        (b"", "is empty"),
+        (b"not a picture", "none of these formats"),
+        (saved(PHOTO, "EPS"), "PostScript.* PNG"),
         *((saved(PHOTO, each)[:-600], "whole|damaged") for each in ("JPEG", "PNG", "GIF", "WEBP")),
         (png_claiming(10_000, 9_000), "decompression bomb"),
         (png_claiming(100_000, 100_000), "decompression bomb"),

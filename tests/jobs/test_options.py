@@ -119,7 +119,7 @@ def test_texts_and_queries_get_their_own_prefixes_and_the_vector_its_field(model
     assert [item["tokens"] for item in items] == plain
     stored, query = job.infer(items)
     assert stored.pop("vector").shape == query.pop("vector").shape == (64,)
-    assert (stored, query) == ({"text": "tea"}, {})
+    assert (stored, query) == ({"text": "tea"}, {"_tokens": 4})
 
 
 @pytest.mark.parametrize("use", ["embed", "classify", "embed-images", "classify-images"])

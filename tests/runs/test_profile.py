@@ -110,7 +110,7 @@ def summed_up(summary, stage, busy, code):
 
     resources = SimpleNamespace(cores=SimpleNamespace(value=8))
     scheduler = SimpleNamespace(figures=figures, resources=resources, devices=[])
-    info = SimpleNamespace(custom_write=False, writes_raw=False)
+    info = SimpleNamespace(custom_write=False, writes_raw=False, built_in=None)
     report = Report(SimpleNamespace(scheduler=scheduler, info=info, is_local=False), True)
     report.started -= 100
     meters.append(Meter(busy=busy, elapsed=100))
