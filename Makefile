@@ -4,7 +4,7 @@ PYTHON ?= python3
 TORCH ?= torch
 BIN := $(CURDIR)/.venv/bin
 
-.PHONY: demo test lint test-gpu benchmark benchmark-gpu soak
+.PHONY: demo test test-slow lint test-gpu benchmark benchmark-gpu soak
 
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -20,9 +20,11 @@ demo:
 	@PYTHON='$(PYTHON)' TORCH='$(TORCH)' sh demo/run.sh
 
 # The tests start thousands of processes, which must not each compile the source.
-test: .venv/.installed
+test: MARKS = not slow
+test-slow: MARKS = slow
+test test-slow: .venv/.installed
 	$(BIN)/python -m compileall -q pipeline
-	$(BIN)/pytest --numprocesses 3 --dist worksteal
+	$(BIN)/pytest --numprocesses 3 --dist worksteal -m '$(MARKS)'
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

@@ -66,9 +66,9 @@ def one_node():
         yield cluster
 
 
-@pytest.fixture(params=["local", "ray"])
+@pytest.fixture(params=["local", pytest.param("ray", marks=pytest.mark.slow)])
 def engine(request, project):
-    """Runs the test on each engine."""
+    """Runs the test on each engine. One that lists the engines itself is not marked slow."""
     if request.param == "ray":
         request.getfixturevalue("one_node").serve(project)
     return request.param

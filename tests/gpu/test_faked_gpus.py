@@ -126,6 +126,7 @@ def test_a_gpu_that_torch_cannot_use_is_reported_loudly(project, plug_in):
     assert [each["on"] for each in project.stored()] == ["cpu"] * 3
 
 
+@pytest.mark.slow
 def test_a_working_torch_does_not_hide_that_tensorflow_has_no_gpu(project, plug_in):
     plug_in(gpu("GPU-a"))
     project.job("""

@@ -39,6 +39,7 @@ def test_embed_gives_sentence_transformers_vectors_and_fails_records_without_tex
     assert "--option text=FIELD" in errors[100] and "not text" in errors[101]
 
 
+@pytest.mark.slow
 def test_classify_gives_transformers_labels_and_merges_nothing_else(project):
     import transformers
 

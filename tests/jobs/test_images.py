@@ -75,6 +75,7 @@ def test_embed_images_gives_transformers_vectors_and_bad_files_fail_alone(projec
     assert ((vectors - expected).norm(dim=1) / expected.norm(dim=1)).max() < 0.01
 
 
+@pytest.mark.slow
 def test_classify_images_merges_transformers_labels_for_bytes(project):
     project.db.posts.insert_many({"_id": n, "mine": True} for n in range(2))
     rows = [{"id": n, "image": {"bytes": file.read_bytes()}} for n, file in enumerate(PHOTOS)]

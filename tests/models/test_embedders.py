@@ -158,6 +158,7 @@ def test_vectors_and_queries_are_the_librarys(tmp_path, caplog, name):
 @pytest.mark.parametrize(
     "name", ["sentence-transformers/all-mpnet-base-v2", "intfloat/e5-small-v2"]
 )
+@pytest.mark.slow
 def test_real_models_give_the_librarys_vectors(name):
     texts = ["Größe, café, 東京 and 🙂", "", "Far longer than the model can read. " * 99]
     job = tiny.loaded(Embed, name)

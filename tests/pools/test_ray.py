@@ -3,6 +3,8 @@
 import signal
 import sys
 
+import pytest
+
 from tests.support import namespace
 from tests.support.cluster import Cluster
 
@@ -56,6 +58,7 @@ def test_the_daemon_runs_on_ray(project, one_node):
     daemon.finish(0)
 
 
+@pytest.mark.slow
 def test_a_reload_gets_the_gpu_that_the_old_workers_had_reserved(project):
     project.job(JOB)
     project.records(5)
@@ -72,6 +75,7 @@ def test_a_reload_gets_the_gpu_that_the_old_workers_had_reserved(project):
     assert [each["value"] for each in project.stored()] == [0, 3, 6, 9, 12]
 
 
+@pytest.mark.slow
 def test_a_run_finishes_while_another_program_has_reserved_every_core(project):
     project.job(JOB)
     project.records(2000)
@@ -90,6 +94,7 @@ def test_a_run_finishes_while_another_program_has_reserved_every_core(project):
         assert project.run().counts == {"stored": 2000}
 
 
+@pytest.mark.slow
 def test_two_nodes_share_the_work_and_one_may_die(project):
     project.write("neighbour.py", "def double(n):\n    return 2 * n\n")
     project.job("""

@@ -15,6 +15,7 @@ def write_job(project, source):
     project.job(HEADER + textwrap.dedent(source))
 
 
+@pytest.mark.parametrize("engine", ["local", "ray"], indirect=True)
 def test_calls_overlap_and_each_record_is_paid_for_once(project, engine):
     write_job(
         project,

@@ -43,8 +43,15 @@ class Writer(threading.Thread):
             time.sleep(0.003)
 
 
-@pytest.mark.parametrize("in_place", [False, True], ids=["apart", "in place"])
-@pytest.mark.parametrize("mode", ["stream", "rescan"])
+@pytest.mark.parametrize(
+    ("mode", "in_place"),
+    [
+        pytest.param("stream", False, marks=pytest.mark.slow),
+        ("stream", True),
+        ("rescan", False),
+        ("rescan", True),
+    ],
+)
 def test_once_it_is_quiet_the_results_are_those_of_a_fresh_run(project, mode, in_place):
     with ReplicaSet(1 if in_place else 3) if mode == "stream" else Mongod() as server:
         project.use_server(server)

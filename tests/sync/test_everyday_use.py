@@ -65,6 +65,11 @@ def test_once_it_is_quiet_each_source_has_a_fresh_runs_results(project, mode):
     for each in sync, beside:
         each.process.terminate()
         each.finish()
+    # Work may be owed that changes no value: after `recompute`, or since the second job's field is
+    # part of the first one's record.
+    for words in second_job, flags():
+        assert synced(project, *words).counts.keys() <= {"unchanged", "stored"}
+    assert (loud(project), loud(project, "articles")) == (expected, in_place)
     assert articles.find({}, {"text": 1, "rank": 1}).to_list() == documents
     before = project.db.command("dbHash", collections=["articles", "results"])["md5"]
     for words in flags(), second_job:

@@ -50,6 +50,7 @@ def test_calls_are_joined_and_only_the_guilty_fail_through_kills_and_lack_of_mem
     assert len(project.notes("predict")) < 200
 
 
+@pytest.mark.slow
 def test_a_script_joins_keras_calls_and_tensorflow_tensors(project):
     script = project.python("""
         import functools, json, sys, numpy as np, pipeline

@@ -17,6 +17,7 @@ DOUBLING = """
 """
 
 
+@pytest.mark.parametrize("engine", ["local", "ray"], indirect=True)
 def test_a_record_goes_through_all_four_stages(project, engine):
     project.job("""
         class Reviews(Job):

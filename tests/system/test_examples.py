@@ -78,12 +78,14 @@ def test_the_corpus_can_be_decoded_from_its_tokens(project):
     assert texts == set((EXAMPLES / "corpus/corpus.txt").read_text().splitlines()) - {"Page 2"}
 
 
+@pytest.mark.slow
 def test_the_keras_model_gives_torchs_vectors(project):
     assert run(project, "keras_minilm/texts.jsonl", "keras_minilm/job.py") == {"stored": 3}
     assert distance_from_torch(project.stored("kerasminilm")) < 1e-3
 
 
 @pytest.mark.skipif(not shutil.which("espeak-ng"), reason="It needs espeak-ng, to make speech.")
+@pytest.mark.slow
 def test_recordings_are_transcribed_and_can_be_searched(project):
     project.environment["PIPELINE_DEVICE__USE"] = "cpu"
     (project.folder / "recordings").mkdir()
