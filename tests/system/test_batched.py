@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 JOB = """
     import numpy as np
     import pipeline
