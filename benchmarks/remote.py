@@ -18,6 +18,7 @@ from tests.policy.servers import Server
 
 SECONDS = 60
 CAPACITIES = 4, 64, 1000
+MOST_FOR_DEFAULTS = 4000  # Given 60,000 records, Daft had made no call after a quarter of an hour.
 _numbers = itertools.count()
 
 
@@ -93,7 +94,8 @@ def script_rate(arena, server, count=None):
 
 def default_rate(arena, server, way):
     """From its first call, so without its start-up. It is 0 if it gives up."""
-    with trial(arena, server) as case, servers.running(case.peer(way), "") as process:
+    count = min(round(Server(**server).most_calls(SECONDS)), MOST_FOR_DEFAULTS)
+    with trial(arena, server, count) as case, servers.running(case.peer(way), "") as process:
         while process.poll() is None and case.figures["seconds"] < SECONDS:
             time.sleep(0.2)
         figures = case.figures
