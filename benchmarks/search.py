@@ -81,7 +81,7 @@ def main():
         printed = measure(command, watcher=large).output
 
     medians = {name: statistics.median(each) for name, each in seconds.items()}
-    print(f"{arguments.vectors:,} vectors. Each search also loads the model and embeds the query.")
+    print(f"{arguments.vectors:,} vectors. Only the command loads the model each time.")
     names = list(medians)
     for reading, searching in zip(names[::2], names[1::2], strict=True):
         ours, theirs = medians[searching], medians[reading]
