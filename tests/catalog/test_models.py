@@ -122,6 +122,7 @@ def test_a_field_that_an_older_release_merged_keeps_its_vectors(project, models)
     assert all({"of_title", "embedding"} < each.keys() for each in project.stored("articles"))
 
 
+@pytest.mark.slow
 def test_a_hub_model_stays_at_its_revision_until_told_otherwise(project, models, service):
     repository, commits = project.folder / "hub/models--own--model", ["a" * 40, "b" * 40]
     for model, commit in zip(models, commits, strict=True):

@@ -69,7 +69,7 @@ def test_a_phones_photos_are_read_or_named(tmp_path, monkeypatch):
 
 def test_a_mixed_folder_is_embedded_and_says_what_it_left(project):
     project.environment["PIPELINE_DEVICE__USE"] = "cpu"
-    tiny.save_model(project.folder / "tiny")
+    tiny.save_embedder(project.folder / "tiny")
     files = {"a.PDF": pdf("tea."), "b.docx": word("kettle."), "c.html": "<p>" + "tea " * 200}
     files |= {"blank.md": "\n", "scan.pdf": pdf(None), "d.markdown": "water"}
     for name, content in files.items():

@@ -56,6 +56,7 @@ def rows_of(job, images):
     return job.__built_in__.network([item["pixels"] for item in items_of(job, images)])
 
 
+@pytest.mark.slow
 def test_embed_images_gives_transformers_vectors_and_bad_files_fail_alone(project):
     whole = PHOTOS[0].read_bytes()
     files = {"a.jpg": whole, "b.jpg": PHOTOS[1].read_bytes(), "cut.jpg": whole[:9000]}

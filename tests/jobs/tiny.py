@@ -75,6 +75,14 @@ def save_model(folder, family="bert", labels=0, kind=None, **settings):
     return model
 
 
+def save_embedder(folder):
+    """It is prepared here, which spares a command the ten seconds of importing torch for that."""
+    from pipeline.jobs.embed import Embed
+
+    save_model(folder)
+    loaded(Embed, folder)
+
+
 def save_tokenizer(folder, tokenizer):
     tokenizer.save(str(folder / "tokenizer.json"))
     settings = {"tokenizer_class": "TokenizersBackend", "model_max_length": 160}

@@ -137,6 +137,7 @@ def test_fastest_rounds_a_classifier_only_if_its_scores_hold(tmp_path, sharpness
 
 
 @pytest.mark.parametrize("form", [int8.quickest(), int8.CALIBRATED], ids=["here", "on AVX2"])
+@pytest.mark.slow
 def test_int8_stays_close_on_texts_that_it_was_not_checked_on(monkeypatch, form):
     monkeypatch.setattr(int8, "quickest", lambda: form)
     texts = [" ".join(text.split()[: 1 + n]) for n, text in enumerate(real_texts(60))]

@@ -17,6 +17,7 @@ JOB = """
 """
 
 
+@pytest.mark.slow
 def test_with_no_address_it_starts_ray_and_each_engine_skips_the_others_work(project):
     namespace.require(namespace.OWN_NETWORK)
     project.prefix = namespace.OWN_NETWORK

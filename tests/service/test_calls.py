@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import pipeline
-from tests.jobs.tiny import save_model, texts
+from tests.jobs.tiny import save_embedder, texts
 from tests.service.manager import gated
 from tests.support.project import ROOT
 
@@ -244,7 +244,7 @@ def test_a_reload_or_a_stop_drops_no_accepted_call(service, project, tcp, signal
 def test_the_openai_client_gets_the_vectors_that_a_sync_stores(service, project, tcp):
     import openai
 
-    save_model(project.folder / "tiny")
+    save_embedder(project.folder / "tiny")
     some = ["tea " * 30, *(f"tea {text}" for text in texts(5, 6))]
     project.db.articles.insert_many({"post": {"body": text}} for text in some[1:])
     options = "model=./tiny", "text=post.body", "into=v", "passage_tokens=12"

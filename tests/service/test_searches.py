@@ -138,7 +138,7 @@ def test_an_application_searches_through_a_sync(project, replica_set, service):
     project.use_server(replica_set)
     del project.environment["PIPELINE_JOB__USE"]
     tcp = Tcp(project)
-    tiny.save_model(project.folder / "tiny")
+    tiny.save_embedder(project.folder / "tiny")
     tiny.save_model(project.folder / "ranker", labels=1)
     texts = list(dict.fromkeys(filter(None, tiny.texts(70, 12))))
     project.db.tips.insert_many({"_id": n, "body": x, "odd": n % 2} for n, x in enumerate(texts))

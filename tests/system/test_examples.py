@@ -41,6 +41,7 @@ def test_the_loop_stores_the_same_before_and_after(project, mongod):
     assert project.stored("risks") == before and len(before) == 4
 
 
+@pytest.mark.slow
 def test_reviews_keep_their_fields_and_gain_a_verdict(project):
     assert run(project, "reviews/reviews.jsonl", "reviews/job.py") == {"stored": 5}
     stored = project.stored("reviews")

@@ -81,7 +81,11 @@ def test_a_worker_that_is_stopped_when_its_template_dies_holds_nothing_up(projec
 
 @pytest.mark.parametrize(
     ("engine", "number"),
-    [("local", signal.SIGKILL), ("local", signal.SIGINT), ("ray", signal.SIGKILL)],
+    [
+        ("local", signal.SIGKILL),
+        ("local", signal.SIGINT),
+        pytest.param("ray", signal.SIGKILL, marks=pytest.mark.slow),
+    ],
     indirect=["engine"],
 )
 def test_the_supervisors_end_leaves_no_orphan_and_the_next_run_does_the_rest(

@@ -121,7 +121,7 @@ def test_a_live_sync_follows_what_join_has_read(project, request, server):
 def test_an_edit_computes_few_passages_and_a_rename_none(project, replica_set):
     project.use_server(replica_set)
     del project.environment["PIPELINE_JOB__REUSE"]
-    tiny.save_model(project.folder / "tiny")
+    tiny.save_embedder(project.folder / "tiny")
     sentences = [f"{text} {n}." for n, text in enumerate(tiny.texts(300, 12))]
     note = project.write("notes/a.md", " ".join(sentences))
     options = "--option", "model=./tiny", "--option", "passage_tokens=40"
