@@ -42,13 +42,13 @@ def parse_arguments():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
     add = parser.add_argument
     add("--cpu", action="store_true", help="a small run on the CPU, to try the benchmark itself")
-    add("--texts", type=int, help="default: 500,000, or 1,000 with --cpu")
+    add("--texts", type=int, help="default: 500,000, or 4,000 with --cpu")
     add("--rounds", type=int, help="runs of each side (default: 3, or 1 with --cpu)")
     add("--precision", choices=TOLERANCES, help="default: float16, or float32 with --cpu")
     add("--tokenizer", metavar="FOLDER", help="MiniLM's, for a host without the model itself")
     add("--side", nargs="+", help=argparse.SUPPRESS)  # How it starts its own processes.
     if "--cpu" in sys.argv:
-        parser.set_defaults(texts=1000, rounds=1, precision="float32")
+        parser.set_defaults(texts=4000, rounds=1, precision="float32")
     else:
         parser.set_defaults(texts=500_000, rounds=3, precision="float16")
     arguments = parser.parse_args()
@@ -183,7 +183,8 @@ def on_the_fast_path(measurement):
 def compare(arguments, device, model, folder, uri):
     total, source, db = arguments.texts, folder / "texts.jsonl", MongoClient(uri).benchmark
     texts = zip(range(total), itertools.cycle(real_texts(RECORD_COUNTS["embed"])))
-    write_lines(source, ({"id": number, "text": text} for number, text in texts))
+    # The number makes each text distinct, so that reuse saves nothing.
+    write_lines(source, ({"id": number, "text": f"{number} {text}"} for number, text in texts))
 
     def side(function, *more):
         words = function.__name__, source, device, arguments.precision, model, *more
