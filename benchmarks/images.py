@@ -50,8 +50,12 @@ def cropped_photos(folder, count):
     """Distinct JPEGs of ImageNet's usual size."""
     samples = distribution("scikit-learn").locate_file("sklearn/datasets/images")
     photos, chance = [Image.open(file) for file in sorted(samples.glob("*.jpg"))], random.Random(0)
-    for number, photo in zip(range(count), itertools.cycle(photos)):
-        left, top = chance.randint(0, photo.width - 500), chance.randint(0, photo.height - 375)
+    crops = [
+        (photo, left, top)
+        for photo in photos
+        for left, top in itertools.product(range(photo.width - 499), range(photo.height - 374))
+    ]
+    for number, (photo, left, top) in enumerate(chance.sample(crops, min(count, len(crops)))):
         photo.crop((left, top, left + 500, top + 375)).save(folder / f"{number}.jpg", quality=90)
     return folder
 

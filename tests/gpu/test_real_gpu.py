@@ -138,6 +138,8 @@ def project(tmp_path, server):
         yield project
 
 
+# "fastest" may be bfloat16, and promises a cosine of 0.999, which is an error of 0.045.
+MOST_ERROR = {"float32": 1e-4, "auto": 3e-2, "fastest": 4.5e-2}
 LONG = {"max_position_embeddings": 2050}
 CASES = {  # The models, the most words of a long text, and whether graphs run them.
     "families": ([(family, {}) for family in tiny.FAMILIES], 160, True),
@@ -157,7 +159,7 @@ def test_each_stream_gets_the_cpus_rows_and_graphs_never_wait(project, case):
     assert "fast path failed" not in run.stderr and len(run.lines) == 3 * len(models)
     for precision, used_graphs, error in run.lines:
         assert REHEARSAL or used_graphs == has_graphs
-        assert error < (1e-4 if precision == "float32" else 3e-2)
+        assert error < MOST_ERROR[precision]
 
 
 @pytest.mark.parametrize("precision", ["auto", "float16"])
