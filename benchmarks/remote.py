@@ -34,6 +34,10 @@ def kinds(capacity):
     }
 
 
+def calls_in_a_run(server):
+    return round(Server(**server).most_calls(SECONDS))
+
+
 class Trial:
     """One server, one input and one collection."""
 
@@ -70,7 +74,7 @@ class Trial:
 
 @contextmanager
 def trial(arena, server, count=None, bad=0):
-    count = count or round(Server(**server).most_calls(SECONDS))
+    count = count or calls_in_a_run(server)
     command = [sys.executable, "-m", "benchmarks.chat_server", json.dumps(server)]
     with servers.serving(command) as port:
         yield Trial(arena, port, count, bad)
@@ -94,7 +98,7 @@ def script_rate(arena, server, count=None):
 
 def default_rate(arena, server, way):
     """From its first call, so without its start-up. It is 0 if it gives up."""
-    count = min(round(Server(**server).most_calls(SECONDS)), MOST_FOR_DEFAULTS)
+    count = min(calls_in_a_run(server), MOST_FOR_DEFAULTS)
     with trial(arena, server, count) as case, servers.running(case.peer(way), "") as process:
         while process.poll() is None and case.figures["seconds"] < SECONDS:
             time.sleep(0.2)

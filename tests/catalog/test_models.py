@@ -20,8 +20,7 @@ def models(tmp_path_factory):
     """Of different widths, so that a vector shows which made it."""
     folders = [tmp_path_factory.mktemp("bert") for _ in range(2)]
     for folder, width in zip(folders, (64, 32), strict=True):
-        tiny.save_model(folder, hidden_size=width)
-        tiny.loaded(Embed, folder)
+        tiny.save_embedder(folder, hidden_size=width)
     return folders
 
 

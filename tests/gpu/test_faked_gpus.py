@@ -266,8 +266,7 @@ def test_a_torch_without_cuda_does_not_take_the_gpu_from_another_framework(proje
 
 def test_try_falls_back_to_the_cpu_as_a_run_does(project, plug_in):
     plug_in(gpu("GPU-a"))
-    tiny.save_model(model := project.folder / "model")
-    Embed(model=str(model)).load_model("cpu")
+    tiny.save_embedder(model := project.folder / "model")
     project.records([{"text": "tea"}])
     words = "try", "input.jsonl", "--job", "embed", "--option", f"model={model}"
     said = project.cli(*words).stderr

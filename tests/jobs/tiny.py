@@ -75,11 +75,11 @@ def save_model(folder, family="bert", labels=0, kind=None, **settings):
     return model
 
 
-def save_embedder(folder):
+def save_embedder(folder, **settings):
     """It is prepared here, which spares a command the ten seconds of importing torch for that."""
     from pipeline.jobs.embed import Embed
 
-    save_model(folder)
+    save_model(folder, **settings)
     loaded(Embed, folder)
 
 
